@@ -1,0 +1,71 @@
+"""Decoding one token for each row: write it into the ring and attend over the slots where they lie."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..cache import Store, WindowCache
+from ..layout import Ledger
+from ..pattern import Rule
+from ..rotary import Turn, shift
+from .backends import choose_backend
+from .plan import Plan, Setting
+
+
+class View(NamedTuple):
+    """How one step meets the stores of one rule."""
+
+    slot: Tensor  # [batch, 1, 1, 1]: where the new token goes
+    used: int  # slots to attend over
+    bias: Tensor | None
+    turn: Turn | None
+
+
+class StepPlan(Plan):
+    def __init__(self, setting: Setting, cache: WindowCache, ledger: Ledger, positions: np.ndarray) -> None:
+        super().__init__(setting, cache, ledger)
+        self.ledger, self.positions = ledger, positions
+
+    def group(
+        self, rule: Rule, store: Store | None, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float
+    ) -> Tensor:
+        assert store is not None and self.cache is not None
+        self.cache.is_torn = True
+        slot, used, bias, turn = self.once(rule, k, lambda: self.view(rule, k))
+        slot = slot.expand_as(k)
+        keys, values = store.keys.scatter_(2, slot, k), store.values.scatter_(2, slot, v)
+        if used < store.capacity:
+            keys, values = keys[:, :, :used], values[:, :, :used]
+        backend = choose_backend(self.setting.backend, q, dropout)
+        return backend.decode(q.squeeze(3), keys, values, bias, turn, scale).unsqueeze(3)
+
+    def view(self, rule: Rule, like: Tensor, fixed_slots: int | None = None) -> View:
+        """With `fixed_slots`, the result has the same shapes at every step."""
+        assert self.cache is not None
+        ring = self.cache.ring(rule)
+        counts = np.array([row.tokens for row in self.ledger.rows])
+        slot = torch.from_numpy(ring.slots(counts - 1)).view(-1, 1, 1, 1).to(like.device)
+        used = fixed_slots or min(self.longest, ring.limit)
+        changing = fixed_slots is not None or not rule.is_causal_for(self.longest)
+        bias = turn = None
+        if changing or counts.min() < used:
+            held = ring.held(counts, used)
+            visible = held >= 0
+            if rule.window is not None:
+                visible &= (held < rule.sinks) | (held >= counts[:, None] - rule.window)
+            bias = torch.from_numpy(np.where(visible, 0, -np.inf))[:, None, None].to(like.dtype).to(like.device)
+        if changing and rule.sinks and self.setting.inv_freq is not None:
+            turn = self._turn(rule, min(rule.sinks, used), self.setting.inv_freq, like)
+        return View(slot, used, bias, turn)
+
+    def _turn(self, rule: Rule, sinks: int, inv_freq: Tensor, like: Tensor) -> Turn:
+        """Move the sinks forward to their distance from each row's query, in the rows that are past the window."""
+        assert rule.window is not None
+        angles = torch.zeros(self.batch, 1, sinks, len(inv_freq), dtype=torch.float64, device="cpu")
+        if late := [index for index, row in enumerate(self.ledger.rows) if not rule.is_causal_for(row.tokens)]:
+            sink_positions = np.array([self.ledger.rows[index].sink_positions for index in late])
+            home = shift(inv_freq, sink_positions, np.arange(sinks))
+            angles[late, 0] = home - shift(inv_freq, self.positions[late], rule.window + rule.sinks - 1)
+        return Turn.by(angles, like)

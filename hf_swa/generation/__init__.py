@@ -1,0 +1,1 @@
+"""Making `generate` fast and exact on a patched model."""

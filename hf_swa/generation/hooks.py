@@ -1,0 +1,68 @@
+"""The wrappers around `generate` and its neighbours."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from transformers.generation import GenerationMode
+
+from ..attachment import CACHE, attachment_of
+from ..cache import WindowCache
+from ..errors import UnsupportedError
+
+_drafting: ContextVar[list[WindowCache]] = ContextVar("caches that this generate call has set recording")
+
+
+def generate(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Transformers turns recording on for drafts and never off, which would let a returned cache grow."""
+    caches: list[WindowCache] = []
+    token = _drafting.set(caches)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _drafting.reset(token)
+        for cache in caches:
+            cache.expects_prompt = False
+            cache.stop_past_recording()
+
+
+def prepare_cache(
+    model: Any,
+    original: Callable[..., Any],
+    config: Any,
+    model_kwargs: dict[str, Any],
+    mode: GenerationMode,
+    batch_size: int,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    attachment = attachment_of(model.base_model)
+    assert attachment is not None
+    if config.cache_implementation not in (None, "dynamic"):
+        raise UnsupportedError(
+            f"a patched model has its own cache and cannot use cache_implementation={config.cache_implementation!r}"
+        )
+    # Our own chunking also prunes, and works with inputs_embeds, drafts and continued caches.
+    if config.prefill_chunk_size:
+        model_kwargs["swa_chunk"], config.prefill_chunk_size = config.prefill_chunk_size, None
+    original(config, model_kwargs, mode, batch_size, *args, **kwargs)
+    if model_kwargs.get(CACHE) is None:
+        return
+    cache = WindowCache.adopt(model_kwargs[CACHE], attachment.layers)
+    if cache.batch_size == batch_size and (copies := max(config.num_beams, config.num_return_sequences)) > 1:
+        cache.batch_repeat_interleave(copies)
+    if config.is_assistant:
+        cache.activate_past_recording()
+        model_kwargs["swa_is_assistant"] = True
+        return
+    cache.expects_prompt = mode == GenerationMode.ASSISTED_GENERATION
+    if cache.recording_from is None:
+        _drafting.get([]).append(cache)
+
+
+def refuse_continuous_batching(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError("a patched model does not support generate_batch (continuous batching); use generate")
+
+
+def refuse_attention_change(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError("set_attn_implementation would drop the pattern; call hf_swa.unpatch(model) first")

@@ -1,0 +1,49 @@
+"""Filling the cache from a prompt in chunks, each run only as deep as it can still reach the end."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..layout import Span
+from ..pattern import Layers
+
+MIN_COLUMNS = 64
+
+
+def chunk_tokens(device_type: str) -> int:
+    """Enough tokens to keep the device's matrix products efficient."""
+    return 512 if device_type == "cpu" else 4096
+
+
+def reach(layers: Layers, slack: int) -> list[float]:
+    """For each layer, how many tokens before the first wanted output need their keys there.
+
+    The top layer needs a window's worth, plus `slack` for rolling back. Its keys come from the outputs of the layer
+    below, which needs a window more, and so on down. A full head needs everything.
+    """
+    needed: float = slack
+    result = []
+    for groups in reversed(layers):
+        needed += max(np.inf if rule.window is None else rule.window - 1 for rule, _ in groups)
+        result.append(needed)
+    return result[::-1]
+
+
+def pieces(span: Span, after: int, needs: list[float], sinks: int, size: int) -> Iterator[tuple[Span, int]]:
+    """Cut a span that ends `after` tokens before the first wanted output into (piece, layers that need its keys)."""
+
+    def depth(stop: int) -> int:
+        return sum(span.length - stop + after < needed for needed in needs)
+
+    head = min(max(sinks - span.start, 0), span.length)  # every layer needs the sinks
+    first = int(max(head, min(span.length + after - needs[0], span.length)))
+    count = -(-(span.length - first) // size)
+    stops = [first + (span.length - first) * (index + 1) // count for index in range(count)]
+    cuts = [(a, b, depth(b)) for a, b in zip([first, *stops], stops, strict=False)]
+    if cuts and first == head and cuts[0][2] == len(needs):
+        cuts[0] = (0, *cuts[0][1:])
+    else:
+        cuts = [(a, min(a + size, head), len(needs)) for a in range(0, head, size)] + cuts
+    for a, b, layers in cuts:
+        columns = np.broadcast_to(np.arange(b - a), (span.height, b - a))
+        yield span._replace(start=span.start + a, columns=columns, positions=span.positions[:, a:b]), layers

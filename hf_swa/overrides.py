@@ -1,0 +1,59 @@
+"""Wrapping methods of one instance, in a way that survives `copy.deepcopy` and pickling and comes off again."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+class Override:
+    """Calls `wrapper(instance, original_method, *args, **kwargs)`, and looks like the original to `inspect`."""
+
+    def __init__(self, instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self.instance, self.name, self.wrapper = instance, name, wrapper
+        self.shadowed = vars(instance).get(name)
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return self.shadowed or getattr(type(self.instance), self.name).__get__(self.instance)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.original)
+
+    @functools.cached_property
+    def parameter_names(self) -> list[str]:
+        return list(self.__signature__.parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.name.endswith("forward"):  # wrappers of forward get every argument by name
+            return self.wrapper(self.instance, self.original, **dict(zip(self.parameter_names, args)), **kwargs)  # noqa: B905
+        return self.wrapper(self.instance, self.original, *args, **kwargs)
+
+
+def install(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    if name == "forward" and "_old_forward" in vars(instance):
+        name = "_old_forward"  # inside accelerate's device hook, which may be removed or replaced later
+    current = vars(instance).get(name)
+    if not (isinstance(current, Override) and current.wrapper is wrapper):
+        vars(instance)[name] = Override(instance, name, wrapper)
+
+
+def remove_all(instance: Any) -> None:
+    """Take off the overrides that are outermost. One that something else has wrapped must do nothing by itself."""
+    for name, value in list(vars(instance).items()):
+        if isinstance(value, Override):
+            if value.shadowed is None and name == value.name:
+                del vars(instance)[name]
+            else:
+                vars(instance)[name] = value.original
+
+
+def replicate(instance: Any, original: Callable[[], Any]) -> Any:
+    """For `DataParallel`, whose shallow copies would otherwise call the module on the first device."""
+    replica = original()
+    for name, value in vars(instance).items():
+        if isinstance(value, Override):
+            del vars(replica)[name]
+            install(replica, name, value.wrapper)
+    return replica

@@ -1,0 +1,146 @@
+"""`patch` and `unpatch`."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from . import overrides
+from .attachment import ATTRIBUTE, Attachment, attachment_of
+from .attention.backends import BACKENDS
+from .checkpoint import adapters
+from .config import with_pattern, without_pattern
+from .errors import InputError, UnsupportedError
+from .families import family_of, kv_heads, native_windows, transformers_models
+from .forward import base_forward, head_forward
+from .generation import hooks
+from .pattern import DEFAULT_SINKS, Pattern, indices
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def make_pattern(
+    config: Any,
+    window: Any,
+    sinks: int | None = None,
+    full_layers: Iterable[int] | None = None,
+    full_heads: Mapping[int, Iterable[int]] | None = None,
+) -> Pattern:
+    """The pattern that `patch`'s arguments describe for a model with this config."""
+    heads: Any = {} if full_heads is None else full_heads
+    pattern = Pattern(window, DEFAULT_SINKS if sinks is None else sinks, heads)
+    layers = indices("full_layers", () if full_layers is None else full_layers)
+    pattern.resolve(native_windows(config), kv_heads(config))  # before whole layers can hide a bad head
+    whole = dict.fromkeys(layers, tuple(range(kv_heads(config))))
+    return Pattern(pattern.window, pattern.sinks, {**pattern.full_heads, **whole})
+
+
+def patch(
+    model: Model,
+    pattern: Pattern | None = None,
+    *,
+    window: int | None = None,
+    sinks: int | None = None,
+    full_layers: Iterable[int] | None = None,
+    full_heads: Mapping[int, Iterable[int]] | None = None,
+) -> Model:
+    """Give `model` sliding-window attention, in place, and return it. An earlier pattern is replaced.
+
+    Args:
+        model: A Transformers model, with or without a head or a PEFT wrapper.
+        pattern: A ready `Pattern`, instead of the other arguments.
+        window: How many tokens a windowed head sees, the current one included.
+        sinks: How many tokens at the start of a document it sees as well. Default 4.
+        full_layers: Layers that keep full attention.
+        full_heads: For each layer, the KV heads that keep full attention.
+    """
+    models = transformers_models(model)
+    top, base = models[0], models[-1]
+    config = base.config
+    family = family_of(top.config)
+    if pattern is None:
+        if window is None:
+            raise InputError("patch needs a window, as in patch(model, window=4096), or a Pattern")
+        pattern = make_pattern(config, window, sinks, full_layers, full_heads)
+    elif not isinstance(pattern, Pattern):
+        raise InputError(f"pattern must be an hf_swa.Pattern, got {pattern!r}; give a window as window=...")
+    elif any(value is not None for value in (window, sinks, full_layers, full_heads)):
+        raise InputError("pass either a Pattern or window, sinks, full_layers and full_heads, not both")
+    layers = pattern.resolve(native_windows(config), kv_heads(config))
+    _check_structure(models)
+    if pattern.window >= (context := config.max_position_embeddings):
+        warnings.warn(
+            f"the window of {pattern.window} tokens {'exceeds' if pattern.window > context else 'equals'} the model's "
+            f"context of {context}, so it changes nothing within that context",
+            stacklevel=2,
+        )
+
+    previous = attachment_of(base)
+    _replace_config(model, config, with_pattern(config, pattern))
+    vars(base)[ATTRIBUTE] = Attachment(pattern, layers, family, previous.backend if previous else "auto")
+    overrides.install(base, "forward", base_forward)
+    for each in models:
+        overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
+        overrides.install(each, "state_dict", adapters.state_dict)
+        overrides.install(each, "_replicate_for_data_parallel", overrides.replicate)
+    if top is not base and hasattr(type(top), "generate"):
+        overrides.install(top, "forward", head_forward)
+        overrides.install(top, "generate", hooks.generate)
+        overrides.install(top, "_prepare_cache_for_generation", hooks.prepare_cache)
+        for name in ("generate_batch", "init_continuous_batching"):
+            overrides.install(top, name, hooks.refuse_continuous_batching)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Restore the model's own attention, in place, and return it. An unpatched model is left as it is."""
+    models = transformers_models(model)
+    base = models[-1]
+    if vars(base).pop(ATTRIBUTE, None):
+        _replace_config(model, base.config, without_pattern(base.config))
+        for each in models:
+            overrides.remove_all(each)
+            adapters.unmark(each)
+    return model
+
+
+def get_pattern(model: nn.Module) -> Pattern | None:
+    """The pattern of a patched model, or None."""
+    attachment = attachment_of(transformers_models(model)[-1])
+    return attachment.pattern if attachment else None
+
+
+def set_backend(model: Model, name: str) -> Model:
+    """Choose the kernels of a patched model. Every back end computes the same function."""
+    attachment = attachment_of(transformers_models(model)[-1])
+    if attachment is None:
+        raise InputError("set_backend needs a patched model; call hf_swa.patch first")
+    if name not in BACKENDS:
+        raise InputError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
+    attachment.backend = name
+    return model
+
+
+def _check_structure(models: list[Any]) -> None:
+    base = models[-1]
+    if models[0].base_model is not base:
+        raise UnsupportedError(f"{type(models[0]).__name__} holds more than one model; patch each by itself")
+    stock = [
+        module
+        for module in base.modules()
+        if hasattr(module, "layer_idx")
+        and "Attention" in type(module).__name__
+        and type(module).forward.__module__.startswith("transformers.models.")
+    ]
+    if [module.layer_idx for module in stock] != list(range(base.config.num_hidden_layers)):
+        raise UnsupportedError(
+            f"the patch would not take effect: found {len(stock)} stock attention layers in {type(base).__name__}, "
+            f"expected {base.config.num_hidden_layers} numbered in order. Custom attention code is not supported"
+        )
+
+
+def _replace_config(model: nn.Module, old: Any, new: Any) -> None:
+    for module in model.modules():
+        if vars(module).get("config") is old:
+            vars(module)["config"] = new

@@ -1,0 +1,136 @@
+"""What is windowed: the pattern that users choose, and the rule that each head then follows."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+from .errors import InputError
+
+FORMAT_VERSION = 1
+DEFAULT_SINKS = 4
+
+
+class Rule(NamedTuple):
+    """Query `i` sees key `j <= i` when `i - j < window or j < sinks`. No window means full attention."""
+
+    window: int | None
+    sinks: int = 0
+
+    def is_causal_for(self, tokens: int) -> bool:
+        """Whether a document of this length is too short for the rule to hide or move any key."""
+        return self.window is None or tokens <= self.window + self.sinks
+
+
+class HeadGroup(NamedTuple):
+    """The KV heads of one layer that share a rule."""
+
+    rule: Rule
+    heads: tuple[int, ...]
+
+
+Layers = tuple[tuple[HeadGroup, ...], ...]
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def indices(name: str, values: Any) -> tuple[int, ...]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"{name} must be a list of indices, got {values!r}")
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return tuple(sorted({whole_number(f"each of {name}", value, 0) for value in values}))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A window, a number of sink tokens, and the KV heads of each layer that keep full attention."""
+
+    window: int
+    sinks: int = DEFAULT_SINKS
+    full_heads: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.full_heads, Mapping):
+            raise InputError(f"full_heads must map layers to lists of KV heads, got {self.full_heads!r}")
+        full = {
+            whole_number("a layer in full_heads", layer, 0): indices(f"full_heads[{layer}]", heads)
+            for layer, heads in self.full_heads.items()
+        }
+        object.__setattr__(self, "window", whole_number("window", self.window, 1))
+        object.__setattr__(self, "sinks", whole_number("sinks", self.sinks, 0))
+        object.__setattr__(self, "full_heads", MappingProxyType({k: v for k, v in sorted(full.items()) if v}))
+
+    def __hash__(self) -> int:
+        return hash((self.window, self.sinks, tuple(self.full_heads.items())))
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Pattern, (self.window, self.sinks, dict(self.full_heads))
+
+    def __repr__(self) -> str:
+        return f"Pattern(window={self.window}, sinks={self.sinks}, full_heads={dict(self.full_heads)})"
+
+    @property
+    def num_full_heads(self) -> int:
+        return sum(map(len, self.full_heads.values()))
+
+    def resolve(self, native_windows: list[int | None], kv_heads: int) -> Layers:
+        """Group the heads of a model whose layers have these windows of their own."""
+        for layer, heads in self.full_heads.items():
+            if layer >= len(native_windows):
+                raise InputError(f"layer {layer} is out of range: the model has layers 0 to {len(native_windows) - 1}")
+            if heads[-1] >= kv_heads:
+                raise InputError(
+                    f"head {heads[-1]} of layer {layer} is out of range: the model has KV heads 0 to {kv_heads - 1}"
+                )
+        layers = []
+        for layer, native in enumerate(native_windows):
+            left_alone = native is not None and native <= self.window
+            full = tuple(range(kv_heads)) if left_alone else self.full_heads.get(layer, ())
+            windowed = tuple(head for head in range(kv_heads) if head not in full)
+            groups = HeadGroup(Rule(self.window, self.sinks), windowed), HeadGroup(Rule(native), full)
+            layers.append(tuple(group for group in groups if group.heads))
+        return tuple(layers)
+
+    def to_dict(self) -> dict[str, Any]:
+        full = {str(layer): list(heads) for layer, heads in self.full_heads.items()}
+        return {"format_version": FORMAT_VERSION, "window": self.window, "sinks": self.sinks, "full_heads": full}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> Self:
+        check_format("pattern", data, FORMAT_VERSION, {"window", "sinks", "full_heads"})
+        full = data["full_heads"]
+        if isinstance(full, Mapping):
+            full = {int(layer) if str(layer).isdecimal() else layer: heads for layer, heads in full.items()}
+        return cls(data["window"], data["sinks"], full)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            data = json.loads(text)
+        except ValueError as error:
+            raise InputError(f"the pattern is not valid JSON: {error}") from error
+        return cls.from_dict(data)
+
+
+def check_format(what: str, data: Any, version: int, keys: set[str]) -> None:
+    """Refuse stored data that this release would misread."""
+    if not isinstance(data, Mapping) or "format_version" not in data:
+        raise InputError(f"this is not an hf_swa {what}: it has no format_version")
+    if whole_number("format_version", data["format_version"], 1) > version:
+        raise InputError(
+            f"this {what} has format version {data['format_version']}, and this hf_swa reads up to {version}; "
+            "upgrade hf_swa"
+        )
+    if unknown := set(data) - keys - {"format_version"}:
+        raise InputError(f"unknown keys in the {what}: {', '.join(sorted(map(str, unknown)))}")
+    if missing := keys - set(data):
+        raise InputError(f"missing keys in the {what}: {', '.join(sorted(missing))}")

@@ -1,0 +1,87 @@
+"""Tiny random models with large weights, so that a wrong key changes the logits visibly."""
+
+import copy
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import hf_swa
+
+from .reference import Reference
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCAB = 97
+ROTARY = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 8, "num_key_value_heads": 4}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FIXTURES = {
+    "gpt2": {"n_embd": 32, "n_head": 4, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "llama": ROTARY,
+    "ministral": {**ROTARY, "head_dim": 8},
+    "mistral": ROTARY,
+    "mixtral": {**ROTARY, "num_local_experts": 4},
+    "qwen2": ROTARY,
+    "qwen2_moe": {**ROTARY, **EXPERTS, "shared_expert_intermediate_size": 16},
+    "qwen3": {**ROTARY, "head_dim": 16},
+    "qwen3_moe": {**ROTARY, **EXPERTS},
+}
+HYBRID = {"full_layers": [1], "full_heads": {0: [0, 1, 3], 2: [2]}}
+
+
+def tiny(family="llama", seed=0, **overrides):
+    options = {
+        "vocab_size": VOCAB,
+        "num_hidden_layers": 3,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.5,
+        "bos_token_id": 1,
+        "eos_token_id": None,
+        "pad_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**options, **FIXTURES[family], **overrides})
+    return AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
+
+
+stock = functools.cache(tiny)
+
+
+def tiny_tokenizer(chat=False):
+    """Bytes and a few whole words, with a BOS token in front."""
+    vocab = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = [("Ġ", letter) for letter in "tawiosb"] + [("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r"), ("Ġi", "s")]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab + [a + b for a, b in merges])}, merges))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    template = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template if chat else None,
+    )
+
+
+def pair(family="llama", window=4, sinks=2, config=None, **full):
+    """A patched model, and the dense reference on the same weights."""
+    model = tiny(family, **config) if config else copy.deepcopy(stock(family))
+    reference = Reference(model, window, sinks, **full)
+    return hf_swa.patch(model, window=window, sinks=sinks, **full), reference
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(2, VOCAB, shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def left_padded(lengths, seed=0):
+    width = max(lengths)
+    mask = (torch.arange(width) >= width - torch.tensor(lengths)[:, None]).long().to(DEVICE)
+    return tokens(len(lengths), width, seed=seed) * mask, mask
+
+
+def close(actual, expected, tolerance=2e-3):
+    """Logits are about 10 in size, and a wrong key moves them by about 1."""
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)

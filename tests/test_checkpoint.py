@@ -1,0 +1,118 @@
+"""Saving and loading."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import hf_swa
+
+from .models import DEVICE, FIXTURES, HYBRID, close, pair, tiny, tokens
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def python(code, *arguments):
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, check=True
+    ).stdout
+
+
+@pytest.mark.parametrize("family", FIXTURES)
+def test_every_family_reloads_as_the_patched_model(family, tmp_path):
+    (model, reference), ids = pair(family, **HYBRID), tokens(1, 30)
+    (tmp_path / "notes.txt").write_text("mine")
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    for load in (hf_swa.load, AutoModelForCausalLM.from_pretrained):
+        loaded = load(tmp_path, attn_implementation="sdpa").to(DEVICE)
+        assert (type(loaded), loaded.config.model_type) == (type(model), family)
+        assert hf_swa.get_pattern(loaded) == hf_swa.get_pattern(model)
+        close(loaded(ids).logits[0], reference.logits(ids[0]))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_other_heads_and_from_config(tmp_path):
+    model, ids = pair()[0].cpu(), tokens(1, 30).cpu()
+    model.save_pretrained(tmp_path / "lm")
+    base = AutoModel.from_pretrained(tmp_path / "lm")
+    base.save_pretrained(tmp_path / "base")
+    close(hf_swa.load(tmp_path / "base")(ids).last_hidden_state, model.model(ids).last_hidden_state)
+    classifier = AutoModelForSequenceClassification.from_pretrained(tmp_path / "lm", num_labels=3)
+    close(classifier(ids).logits, classifier.score(base(ids).last_hidden_state[:, -1]))
+    fresh = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "lm"))
+    assert hf_swa.get_pattern(fresh) == hf_swa.Pattern(4, 2)
+
+
+NEW_PROCESS = """
+import json, sys, torch, transformers
+from pathlib import Path
+errors = []
+for folder in Path(sys.argv[1]).iterdir():
+    own = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
+    for cls in (transformers.AutoModelForCausalLM, own):
+        for options in ({}, {"attn_implementation": "sdpa"}):
+            try:
+                errors.append(str(type(cls.from_pretrained(folder, **options))))
+            except Exception as error:
+                errors.append(str(error).replace(str(folder), ""))
+import hf_swa
+model = transformers.AutoModelForCausalLM.from_pretrained(Path(sys.argv[1], "qwen3_moe"))
+print(json.dumps([errors, model(torch.arange(40)[None]).logits.tolist()]))
+"""
+
+
+def test_a_new_process_fails_without_the_plugin_and_agrees_with_it(tmp_path):
+    for family in FIXTURES:
+        pair(family)[0].save_pretrained(tmp_path / family)
+    errors, logits = json.loads(python(NEW_PROCESS, tmp_path))
+    assert len(errors) == 4 * len(FIXTURES)
+    assert all("import_hf_swa" in error or "import hf_swa" in error for error in errors)
+    close(torch.tensor(logits), pair("qwen3_moe")[0].cpu()(torch.arange(40)[None]).logits)
+
+
+def test_import_and_patch_load_no_heavy_library():
+    code = (
+        "import sys, hf_swa, transformers as t;"
+        "hf_swa.patch(t.GPT2LMHeadModel(t.GPT2Config(n_layer=1, n_embd=12)), window=8);"
+        "print(sorted({'peft', 'datasets', 'lm_eval', 'matplotlib'} & set(sys.modules)))"
+    )
+    assert python(code).strip() == "[]"
+
+
+def test_after_unpatch_a_save_is_stock(tmp_path):
+    pair()[0].save_pretrained(tmp_path / "patched")
+    hf_swa.unpatch(hf_swa.load(tmp_path / "patched")).save_pretrained(tmp_path / "again")
+    tiny().save_pretrained(tmp_path / "stock")
+    assert (tmp_path / "again/config.json").read_text() == (tmp_path / "stock/config.json").read_text()
+    with pytest.raises(ValueError, match="no hf_swa pattern"):
+        hf_swa.load(tmp_path / "again")
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    pair()[0].save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["hf_swa"]["format_version"] == 1
+    config["hf_swa"]["format_version"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="format version 2"):
+        hf_swa.load(tmp_path)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_an_adapter_saved_alone_keeps_its_pattern(patch_first, tmp_path):
+    tiny().save_pretrained(tmp_path / "base")
+    model, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tokens(1, 30).cpu()
+    model = get_peft_model(hf_swa.patch(model, window=9) if patch_first else model, LoraConfig(init_lora_weights=False))
+    if not patch_first:
+        hf_swa.patch(model, window=9)
+    model.save_pretrained(tmp_path / "adapter")
+    close(hf_swa.load(tmp_path / "adapter")(ids).logits, model(ids).logits)
+    with pytest.raises((KeyError, ValueError), match="import_hf_swa"):
+        PeftModel.from_pretrained(tiny(), tmp_path / "adapter")
+    model.state_dict()
+    hf_swa.unpatch(model).save_pretrained(tmp_path / "stock")
+    close(PeftModel.from_pretrained(tiny().cpu(), tmp_path / "stock")(ids).logits, model(ids).logits)
