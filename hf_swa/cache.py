@@ -29,8 +29,24 @@ class Ring:
     def held(self, counts: np.ndarray, slots: int) -> np.ndarray:
         """[rows, slots]: the token in each slot of rows that have seen `counts` tokens, or -1."""
         slot, last = np.arange(slots), counts[:, None] - 1
-        index = np.where(slot < self.sinks, slot, last - (last - slot) % self.size)
+        wrapped = counts.max() > self.limit
+        index = np.where(slot < self.sinks, slot, last - (last - slot) % self.size) if wrapped else slot
         return np.where(slot <= last, index, -1)
+
+
+def _usual_room(groups: Layers) -> int:
+    return min(max(group.rule.window or 0 for layer in groups for group in layer) // 8 + 2, MAX_ROOM)
+
+
+def _capacity(slots: int, limit: int) -> int:
+    """Storage grows in steps of about 3%."""
+    return min(slots + max(slots // 32, 32), limit)
+
+
+def allocated_slots(groups: Layers, length: int) -> int:
+    """The most that a cache allocates for one row of `length` tokens, summed over all KV heads."""
+    room = _usual_room(groups)
+    return sum(len(heads) * _capacity(length, Ring(rule, room).limit) for layer in groups for rule, heads in layer)
 
 
 class Store:
@@ -44,7 +60,7 @@ class Store:
         self.capacity = 0
 
     def reserve(self, rows: int, slots: int, limit: int, like: Tensor) -> None:
-        """Make the storage writable and at least `slots` long. It grows in steps of about 3%."""
+        """Make the storage writable and at least `slots` long."""
         if slots <= self.capacity:
             held = self.keys
             if (
@@ -54,7 +70,7 @@ class Store:
                 and (torch.is_grad_enabled() or not (held.requires_grad or self.values.requires_grad))
             ):
                 return
-        capacity = max(min(slots + max(slots // 32, 32), limit), self.capacity)
+        capacity = max(_capacity(slots, limit), self.capacity)
         keys, values = (like.new_zeros(rows, like.shape[1], capacity, like.shape[3]) for _ in range(2))
         if self.capacity:
             keys[:, :, : self.capacity] = self.keys
@@ -85,8 +101,7 @@ class WindowCache(Cache):
         super().__init__(layers=[])
         self.groups = groups
         self.rules = {group.rule for layer in groups for group in layer}
-        widest = max(rule.window or 0 for rule in self.rules)
-        self.usual_room = min(widest // 8 + 2, MAX_ROOM)
+        self.usual_room = _usual_room(groups)
         self.recording_from: int | None = None  # the first column that a caller may still take back
         self.reset()
 
@@ -147,18 +162,18 @@ class WindowCache(Cache):
 
     def _resize(self, room: int) -> None:
         counts = np.array([row.tokens for row in self.ledger.rows])
-        for store in self._each_store():
+        for store in self.each_store():
             store.move(self.ring(store.rule), Ring(store.rule, room), counts)
         self.room = room
         self.commit(self.ledger)
 
-    def _each_store(self) -> list[Store]:
+    def each_store(self) -> list[Store]:
         return [store for layer in self.stores for store in layer]
 
     @property
     def nbytes(self) -> int:
         """The memory allocated for keys and values."""
-        return sum(store.keys.nbytes + store.values.nbytes for store in self._each_store() if store.capacity)
+        return sum(store.keys.nbytes + store.values.nbytes for store in self.each_store() if store.capacity)
 
     def activate_past_recording(self, **_: Any) -> None:
         """From now on, `crop` can take back everything added since the last `crop`."""
@@ -184,7 +199,7 @@ class WindowCache(Cache):
     def batch_select_indices(self, indices: Any) -> None:
         if self.ledger.columns:
             rows = torch.arange(len(self.ledger.rows))[torch.as_tensor(indices, device="cpu")]
-            for store in self._each_store():
+            for store in self.each_store():
                 store.take_rows(rows)
             self.ledger = replace(self.ledger, rows=tuple(self.ledger.rows[row] for row in rows.tolist()))
 

@@ -13,12 +13,13 @@ from .errors import InputError, UnsupportedError
 class Family:
     rotary: str | None = "rotary_emb"  # the base model's rotary module; None for a learned position table
     lora_targets: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
+    transposed_weights: bool = False  # its projections are Conv1D, not Linear
     native_window: bool = False  # whether the model obeys config.sliding_window ...
     layer_types: bool = False  # ... and if so, only in the layers that config.layer_types marks
 
 
 FAMILIES = {
-    "gpt2": Family(rotary=None, lora_targets=("attn.c_attn", "attn.c_proj")),
+    "gpt2": Family(rotary=None, lora_targets=("attn.c_attn", "attn.c_proj"), transposed_weights=True),
     "llama": Family(),
     "ministral": Family(native_window=True, layer_types=True),
     "mistral": Family(native_window=True),

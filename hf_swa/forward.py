@@ -16,6 +16,7 @@ from .attention.step import StepPlan
 from .cache import WindowCache
 from .errors import InputError, UnsupportedError
 from .generation import prefill
+from .generation.graph import Replayer
 from .layout import Ledger
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
@@ -34,16 +35,23 @@ def base_forward(base: Any, forward: Callable[..., Any], /, **kwargs: Any) -> An
     if attachment is None or "swa_plan" in kwargs:
         return forward(**kwargs)
     call, last = _prepare(base, attachment, forward, kwargs)
-    return _finish(call, forward(**last))
+    return _finish(call, _replay(call, last) if call.replayer else forward(**last))
 
 
-@torch.compiler.disable(recursive=True)
+@torch.compiler.disable
 def _prepare(base: Any, attachment: Attachment, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     call = Call(base, attachment, forward, kwargs)
     return call, call.run_to_last_chunk()
 
 
-@torch.compiler.disable(recursive=True)
+@torch.compiler.disable
+def _replay(call: "Call", arguments: dict[str, Any]) -> Any:
+    if call.replayer and isinstance(call.plan, StepPlan):
+        return call.replayer.step(call.plan, call.forward, arguments)
+    return call.forward(**arguments)
+
+
+@torch.compiler.disable
 def _finish(call: "Call", output: Any) -> Any:
     return call.finish(output)
 
@@ -61,6 +69,7 @@ class Call:
         self.keep: int = kwargs.pop("swa_keep", 0)
         self.chunk: int | None = kwargs.pop("swa_chunk", None)
         self.is_assistant: bool = kwargs.pop("swa_is_assistant", False)
+        self.replayer: Replayer | None = kwargs.pop("swa_replayer", None)
         self.as_tuple = kwargs.pop("return_dict", base.config.return_dict) is False
         self._refuse_unsupported()
         self.inputs = {name: value for name in PER_TOKEN if (value := kwargs.pop(name, None)) is not None}

@@ -8,7 +8,7 @@ from torch import nn
 
 from . import overrides
 from .attachment import ATTRIBUTE, Attachment, attachment_of
-from .attention.backends import BACKENDS
+from .attention.backends import check_backend
 from .checkpoint import adapters
 from .config import with_pattern, without_pattern
 from .errors import InputError, UnsupportedError
@@ -31,9 +31,10 @@ def make_pattern(
     heads: Any = {} if full_heads is None else full_heads
     pattern = Pattern(window, DEFAULT_SINKS if sinks is None else sinks, heads)
     layers = indices("full_layers", () if full_layers is None else full_layers)
-    pattern.resolve(native_windows(config), kv_heads(config))  # before whole layers can hide a bad head
-    whole = dict.fromkeys(layers, tuple(range(kv_heads(config))))
-    return Pattern(pattern.window, pattern.sinks, {**pattern.full_heads, **whole})
+    whole = {layer: (*range(kv_heads(config)), *pattern.full_heads.get(layer, ())) for layer in layers}
+    pattern = Pattern(pattern.window, pattern.sinks, {**pattern.full_heads, **whole})
+    pattern.resolve(native_windows(config), kv_heads(config))
+    return pattern
 
 
 def patch(
@@ -116,8 +117,7 @@ def set_backend(model: Model, name: str) -> Model:
     attachment = attachment_of(transformers_models(model)[-1])
     if attachment is None:
         raise InputError("set_backend needs a patched model; call hf_swa.patch first")
-    if name not in BACKENDS:
-        raise InputError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
+    check_backend(name)
     attachment.backend = name
     return model
 

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +24,10 @@ class Rule(NamedTuple):
         """Whether a document of this length is too short for the rule to hide or move any key."""
         return self.window is None or tokens <= self.window + self.sinks
 
+    def early_queries(self, start: int, length: int) -> int:
+        """How many of `length` queries from token `start` on still see everything before them."""
+        return length if self.window is None else min(max(self.window + self.sinks - start, 0), length)
+
 
 class HeadGroup(NamedTuple):
     """The KV heads of one layer that share a rule."""
@@ -38,6 +43,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
     return int(value)
+
+
+def share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"{name} must be a share from 0 to 1, such as 0.25, got {value!r}")
+    return float(value)
 
 
 def indices(name: str, values: Any) -> tuple[int, ...]:
@@ -119,6 +130,12 @@ class Pattern:
         except ValueError as error:
             raise InputError(f"the pattern is not valid JSON: {error}") from error
         return cls.from_dict(data)
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        if not Path(path).is_file():
+            raise InputError(f"there is no pattern file {path}")
+        return cls.from_json(Path(path).read_bytes())
 
 
 def check_format(what: str, data: Any, version: int, keys: set[str]) -> None:

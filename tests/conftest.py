@@ -1,4 +1,7 @@
+import functools
+import json
 import os
+import random
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 
@@ -20,3 +23,35 @@ settings.load_profile("quick")
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """The folder of a tiny chat model of a family, with its tokenizer."""
+    from .models import tiny, tiny_tokenizer
+
+    @functools.cache
+    def save(family="llama", **options):
+        folder, tokenizer = tmp_path_factory.mktemp(family), tiny_tokenizer(chat=True)
+        config = {"vocab_size": len(tokenizer), "initializer_range": 0.1, "max_position_embeddings": 512, **options}
+        tiny(family, **config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    rng, path = random.Random(0), tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text(" ".join(rng.choices(["the", "sun", "is", "over", "a", "wide", "river", "today."], k=2000)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def chat_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "chat.jsonl"
+    turns = [[("user", f"Say word {i} of the list, please."), ("assistant", "It is the river.")] for i in range(40)]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in turn]} for turn in turns]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

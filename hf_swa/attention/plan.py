@@ -171,7 +171,7 @@ class SpanPlan(Plan):
         if inv_freq is None or rule.window is None:
             return None, None
         edge, home = rule.window + rule.sinks - 1, np.arange(rule.sinks)
-        late = span.positions[:, None, None, max(edge + 1 - span.start, 0) :]
+        late = span.positions[:, None, None, rule.early_queries(span.start, span.length) :]
         queries = Turn.by(shift(inv_freq, late[:1] if (late == late[:1]).all() else late, edge), like)
         if (span.sink_positions == home).all():
             return queries, None

@@ -37,9 +37,9 @@ class Portable:
         self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, start: int, sinks: Sinks | None, scale: float, dropout: float
     ) -> Tensor:
         length = q.shape[3]
-        if rule.window is None or rule.is_causal_for(start + length):
+        early = rule.early_queries(start, length)
+        if rule.window is None or early == length:
             return self.causal(q, k, v, scale, dropout)
-        early = max(rule.window + rule.sinks - start, 0)  # these queries still see everything
         seen = length - early + rule.window - 1
         out = self.band(q[:, :, :, early:], k[:, :, -seen:], v[:, :, -seen:], rule.window, sinks, scale, dropout)
         if early:

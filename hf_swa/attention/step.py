@@ -27,18 +27,20 @@ class StepPlan(Plan):
     def __init__(self, setting: Setting, cache: WindowCache, ledger: Ledger, positions: np.ndarray) -> None:
         super().__init__(setting, cache, ledger)
         self.ledger, self.positions = ledger, positions
+        self.views: dict[Rule, View] = {}  # given in advance for a step that is to be replayed
 
     def group(
         self, rule: Rule, store: Store | None, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float
     ) -> Tensor:
         assert store is not None and self.cache is not None
         self.cache.is_torn = True
-        slot, used, bias, turn = self.once(rule, k, lambda: self.view(rule, k))
+        slot, used, bias, turn = self.views.get(rule) or self.once(rule, k, lambda: self.view(rule, k))
         slot = slot.expand_as(k)
         keys, values = store.keys.scatter_(2, slot, k), store.values.scatter_(2, slot, v)
         if used < store.capacity:
             keys, values = keys[:, :, :used], values[:, :, :used]
-        backend = choose_backend(self.setting.backend, q, dropout)
+        # A step that is not replayed is bound by Python, so a compiled kernel would only add a wait.
+        backend = choose_backend(self.setting.backend if self.views else "auto", q, dropout)
         return backend.decode(q.squeeze(3), keys, values, bias, turn, scale).unsqueeze(3)
 
     def view(self, rule: Rule, like: Tensor, fixed_slots: int | None = None) -> View:

@@ -9,6 +9,7 @@ from transformers.generation import GenerationMode
 from ..attachment import CACHE, attachment_of
 from ..cache import WindowCache
 from ..errors import UnsupportedError
+from . import graph
 
 _drafting: ContextVar[list[WindowCache]] = ContextVar("caches that this generate call has set recording")
 
@@ -46,6 +47,14 @@ def prepare_cache(
     if config.prefill_chunk_size:
         model_kwargs["swa_chunk"], config.prefill_chunk_size = config.prefill_chunk_size, None
     original(config, model_kwargs, mode, batch_size, *args, **kwargs)
+    plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not config.is_assistant
+    if (
+        attachment.backend == "triton"
+        and plain
+        and not config.output_hidden_states
+        and graph.can_capture(model.base_model)
+    ):
+        model_kwargs["swa_replayer"] = graph.Replayer()
     if model_kwargs.get(CACHE) is None:
         return
     cache = WindowCache.adopt(model_kwargs[CACHE], attachment.layers)

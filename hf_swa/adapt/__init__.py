@@ -1,0 +1,1 @@
+"""Choosing the full heads, and adapting the weights to the pattern."""

@@ -1,0 +1,172 @@
+"""Finding the KV heads that need full attention.
+
+Each head gets a gate that blends its full and its windowed output. The gates learn to keep the model's outputs on
+retrieval samples while their sum is squeezed from all heads down to a few, so they compete for what is left. A head's
+score is its gate's mean over the run: how long it held out. One run thus ranks the heads for every budget.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .. import machine
+from ..attachment import attachment_of
+from ..data.corpus import prose, read_corpus
+from ..data.files import Data
+from ..data.retrieval import RetrievalSamples
+from ..data.sampling import sample_corpus
+from ..errors import InputError
+from ..families import kv_heads, native_windows, transformers_models
+from ..patching import patch, set_backend, unpatch
+from ..pattern import DEFAULT_SINKS, Pattern, whole_number
+from .budget import Budget, Scores
+from .passes import gated_plan, unpatched_plan
+
+SECONDS = 170
+PASSES = 4.0  # a step costs about this many forward passes
+LEARNING_RATE = 0.06
+LAST_SHARE = 0.08  # of the gates' sum, at the last step
+PROSE_WEIGHT = 3.0
+
+
+def calibrate(
+    model: Any,
+    tokenizer: Any,
+    window: int,
+    *,
+    full: float | None = None,
+    sinks: int = DEFAULT_SINKS,
+    unit: str = "head",
+    kv_budget: str | float | None = None,
+    kv_length: int | None = None,
+    data: str | os.PathLike[str] | None = None,
+    column: str | None = None,
+    calibration_steps: int | None = None,
+    scores: str | os.PathLike[str] | None = None,
+    save_scores: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+) -> Pattern:
+    """Choose the KV heads that keep full attention. The model is left as it was found.
+
+    Args:
+        full: At most this share of the KV heads stays full. Default 0.25.
+        unit: "head", or "layer" to keep whole layers full.
+        kv_budget: Instead of `full`: the cache's size at `kv_length` tokens, as "2GiB" or a share of the unpatched.
+        data: A file or Hub dataset to hide facts in, read from `column`. By default, the model's own samples.
+        calibration_steps: By default, as many as the machine does in about three minutes.
+        scores: A file of scores from an earlier run, so that none is needed now.
+        save_scores: Where to write the scores.
+    """
+    top, start = transformers_models(model)[0], Pattern(window, sinks)
+    check_has_effect(top.config, start)
+    budget, unaffected = Budget(top.config, start, unit, full, kv_budget, kv_length), window + sinks
+    steps = None if calibration_steps is None else whole_number("calibration_steps", calibration_steps, 1)
+    if top.get_output_embeddings() is None and data is None and scores is None:
+        raise InputError("a model without a language-model head cannot write its own text; pass data=")
+    if save_scores is not None and not Path(save_scores).parent.is_dir():
+        raise InputError(f"cannot write {save_scores}: its folder does not exist")
+    found = None if scores is None else Scores.read(scores, top.config, unit)
+    if found is None and (budget.needs_scores or save_scores is not None):
+        corpus = None if data is None else read_corpus(Data(os.fspath(data), column), tokenizer, unaffected, 0, False)
+        with _borrowed(model):
+            speed = machine.seconds_per_token(top)
+            text = prose((corpus or sample_corpus(top, tokenizer, unaffected, speed, seed)).train, tokenizer)
+            found = score_heads(top, tokenizer, budget, text, steps or default_steps(top.config, start, speed), seed)
+    if found and save_scores is not None:
+        Path(save_scores).write_text(json.dumps(found.to_dict()), encoding="utf-8")
+    return budget.choose(found)
+
+
+@contextlib.contextmanager
+def _borrowed(model: Any) -> Iterator[None]:
+    """Unpatched and in evaluation mode for a while."""
+    attachment = attachment_of(transformers_models(model)[-1])
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        unpatch(model).eval()
+        yield
+    finally:
+        set_backend(patch(model, attachment.pattern), attachment.backend) if attachment else unpatch(model)
+        for module, training in modes:
+            module.training = training
+
+
+def check_has_effect(config: Any, pattern: Pattern) -> None:
+    if (context := config.max_position_embeddings) <= pattern.window + pattern.sinks:
+        raise InputError(
+            f"the model takes at most {context} tokens, so a window of {pattern.window} with {pattern.sinks} sinks "
+            "changes nothing; choose a smaller window"
+        )
+    if all(own is not None and own <= pattern.window for own in native_windows(config)):
+        raise InputError(f"every layer already has a window of at most {pattern.window}; choose a smaller window")
+
+
+def reach(config: Any, pattern: Pattern) -> int:
+    """The longest distance that samples show the model."""
+    return min(max(32 * pattern.window, 4096), config.max_position_embeddings)
+
+
+def _scaled_down(config: Any, pattern: Pattern) -> tuple[Pattern, int]:
+    """A window and a sample length to calibrate with. Heads that retrieve past a small window do so past any."""
+    window = min(pattern.window, max(48, min(pattern.window // 8, 256)))
+    return Pattern(window, pattern.sinks), min(
+        max(8 * window, 384) + pattern.sinks // 8 * 8, config.max_position_embeddings
+    )
+
+
+def default_steps(config: Any, pattern: Pattern, seconds_per_token: float) -> int:
+    return machine.affordable(
+        SECONDS, PASSES * _scaled_down(config, pattern)[1] * seconds_per_token, least=40, most=200
+    )
+
+
+def _project(gates: Tensor, total: float) -> Tensor:
+    """The nearest gates in [0, 1] whose sum is `total`."""
+    low, high = -1.0, 1.0
+    for _ in range(24):
+        middle = (low + high) / 2
+        low, high = (middle, high) if (gates - middle).clamp(0, 1).sum() > total else (low, middle)
+    return (gates - high).clamp(0, 1)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def score_heads(model: Any, tokenizer: Any, budget: Budget, text: np.ndarray, steps: int, seed: int) -> Scores:
+    """Leaves the model patched with the calibration's own window."""
+    config, base = model.config, transformers_models(model)[-1]
+    pattern, length = _scaled_down(config, budget.start)
+    patch(model, pattern)
+    samples = RetrievalSamples(tokenizer, text, length, pattern.window, reach(config, budget.start), seed)
+    gates = torch.ones(len(budget.layers), kv_heads(config) if budget.unit == "head" else 1, requires_grad=True)
+    optimizer, history = torch.optim.Adam([gates], lr=LEARNING_RATE), []
+
+    def spread(values: Tensor) -> Tensor:
+        whole = torch.ones(config.num_hidden_layers, kv_heads(config))
+        whole[budget.layers] = values
+        return whole
+
+    for step in tqdm(range(steps), desc="Calibrating", unit="step"):
+        ids, positions, scored, retrieved = (torch.tensor([part], device=base.device) for part in samples[step])
+        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
+        with torch.no_grad():
+            teacher = base(**inputs, swa_plan=unpatched_plan(base, positions))[0]
+        student = base(**inputs, swa_plan=gated_plan(base, positions, spread(gates)))[0]
+        errors = (student - teacher).float().square().mean(-1).to(ids.device)
+        loss = errors[retrieved].sum() / max(retrieved.sum(), 1) + PROSE_WEIGHT * errors[scored].mean()
+        (gradient,) = torch.autograd.grad(loss, gates)
+        if not gradient.isfinite().all():
+            raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")
+        gates.grad = gradient / (gradient.norm() + 1e-12)  # the loss grows by orders of magnitude as the sum shrinks
+        optimizer.step()
+        with torch.no_grad():
+            gates.copy_(_project(gates, gates.numel() * LAST_SHARE ** ((step + 1) / steps)))
+            history.append(gates.clone())
+    return Scores(budget.unit, spread(torch.stack(history).mean(0)).double().round(decimals=6).tolist())

@@ -1,0 +1,120 @@
+"""The training stage of a job."""
+
+import importlib.util
+import shutil
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from .. import machine
+from ..adapt import calibration
+from ..data.corpus import prose
+from ..data.packing import PackedSamples
+from ..data.retrieval import RetrievalSamples
+from ..errors import InputError
+from ..patching import patch
+from .job import MOST_DEFAULT_STEPS, Job
+
+SECONDS = 400
+PASSES = 4.0  # a sample costs about this many forward passes
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class Adaptation:
+    """Making it checks its inputs; `run` does the work."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, options = job, job.options
+        job.check_length("train_length", job.train_length)
+        if job.batch_size % job.processes.count:
+            raise InputError(f"batch_size {job.batch_size} does not divide among {job.processes.count} processes")
+        if options.objective != "distill" and job.data is None:
+            raise InputError(f"the {options.objective} objective needs data; give --data")
+        if options.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
+            raise InputError("load_in_4bit needs bitsandbytes; install it with `pip install bitsandbytes`")
+        if getattr(job.source.config, "quantization_config", None):
+            raise InputError("an adapter cannot be merged exactly into quantized weights; give the unquantized model")
+        if options.lora_targets:
+            with torch.device("meta"):
+                self._add_adapter(AutoModelForCausalLM.from_config(job.source.config))
+        self.packed = job.data and PackedSamples(
+            job.source.tokenizer, job.data.train, job.train_length, options.objective == "chat", options.seed
+        )
+
+    def _add_adapter(self, model: Any) -> Any:
+        from ..adapt.lora import add_adapter
+
+        return add_adapter(model, self.job.options.lora_rank, self.job.options.lora_targets)
+
+    @cached_property
+    def steps(self) -> int:
+        job = self.job
+        if job.options.steps is not None:
+            return job.options.steps
+        each = PASSES * job.train_length * job.batch_size / job.processes.count * job.machine["seconds_per_token"]
+        return machine.affordable(SECONDS, each, least=20, most=MOST_DEFAULT_STEPS)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        names = ("objective", "learning_rate", "lora_rank", "load_in_4bit")
+        settings = {
+            "training_steps": self.steps,
+            "train_length": self.job.train_length,
+            "batch_size": self.job.batch_size,
+        }
+        return (
+            settings | {name: getattr(self.job.options, name) for name in names}
+            if self.steps
+            else {"training_steps": 0}
+        )
+
+    def run(self) -> None:
+        """Train on every process, then save the merged checkpoint and the adapter from the main one."""
+        from ..adapt.lora import merge
+        from ..adapt.trainer import Schedule, train_adapter
+
+        job, options = self.job, self.job.options
+        job.processes.wait()  # all have looked at the folder before any writes to it
+        is_saved = job.workspace.is_done("saved")
+        job.processes.wait()
+        folder = job.workspace.work / "training"
+        with job.processes.main_first():
+            pattern, steps = job.pattern, self.steps
+            sources = self._sources() if steps and not is_saved else []
+            job.machine  # noqa: B018 - measured once, by the main process
+        adapter = None
+        if sources:
+            shared = (
+                "objective",
+                "learning_rate",
+                "lora_rank",
+                "lora_targets",
+                "gradient_checkpointing",
+                "save_steps",
+                "seed",
+            )
+            accumulation = job.batch_size // job.processes.count
+            schedule = Schedule(
+                steps=steps, accumulation=accumulation, **{name: getattr(options, name) for name in shared}
+            )
+            adapter = train_adapter(patch(job.load(), pattern), sources, schedule, folder)
+        if not job.processes.is_main:
+            return
+        if adapter:
+            (job.workspace.out / "adapter").mkdir(exist_ok=True)
+            for name in ADAPTER_FILES:
+                shutil.copyfile(adapter / name, job.workspace.out / "adapter" / name)
+        job.save(lambda model: merge(self._add_adapter(model), adapter) if adapter else model)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _sources(self) -> list[Any]:
+        """Self-distillation learns from retrieval samples, in turn with the user's documents if there are any."""
+        job, tokenizer = self.job, self.job.source.tokenizer
+        sources: list[Any] = [self.packed] if self.packed else []
+        if job.options.objective == "distill":
+            text, reach = prose(job.corpus().train, tokenizer), calibration.reach(job.source.config, job.start)
+            seed = job.options.seed + 1  # not calibration's samples
+            sources.insert(0, RetrievalSamples(tokenizer, text, job.train_length, job.start.window, reach, seed))
+        return sources

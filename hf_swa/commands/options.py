@@ -1,0 +1,114 @@
+"""The options that the commands share. Each field is a flag, a keyword of the Python functions, and a recipe key."""
+
+import difflib
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..errors import InputError
+from ..pattern import Pattern, indices, share, whole_number
+
+ALL = ("convert", "calibrate", "patch", "train", "eval")
+TRAINING = ("convert", "train")
+EVALUATING = ("convert", "eval")
+AUTO = "(default: by the machine's speed)"
+
+
+def _option(commands: tuple[str, ...], kind: Any, text: str, default: Any = None, least: int = 1) -> Any:
+    """`kind` is a name, or a tuple of the words allowed."""
+    return field(default=default, metadata={"commands": commands, "kind": kind, "help": text, "least": least})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    window: int | None = _option(ALL, "int", "tokens that a windowed head sees, the current one included")
+    sinks: int | None = _option(ALL, "int", "first tokens that every head also sees (default: 4)", least=0)
+    full: float | None = _option(ALL, "share", "share of KV heads to keep full (default: 0.25 for convert, calibrate)")
+    kv_budget: str | None = _option(ALL, "size", "instead of --full: the cache at --kv-length, as 2GiB or a share")
+    kv_length: int | None = _option(ALL, "int", "the length at which --kv-budget holds")
+    full_layers: list[int] | None = _option(ALL, "ints", "instead of --full: layers that keep full attention")
+    pattern: Any = _option(ALL, "str", "a pattern.json, instead of the options above")
+    unit: str = _option(ALL, ("head", "layer"), "what calibration chooses (default: head)", "head")
+    scores: str | None = _option(ALL, "str", "the scores.json of an earlier calibration, so that none is run")
+    calibration_steps: int | None = _option(ALL, "int", AUTO)
+
+    data: str | None = _option(ALL, "str", "a file, a folder or a Hub dataset (default: the model's own samples)")
+    column: str | None = _option(ALL, "str", "the column of --data to read (default: text or messages)")
+    data_config: str | None = _option(ALL, "str", "the Hub dataset's configuration")
+    data_split: str = _option(ALL, "str", "the Hub dataset's split (default: train)", "train")
+
+    objective: str = _option(TRAINING, ("distill", "lm", "chat"), "what to train for (default: distill)", "distill")
+    steps: int | None = _option(TRAINING, "int", f"LoRA steps; 0 skips training {AUTO}", least=0)
+    train_length: int | None = _option(TRAINING, "int", "tokens in a training sample (default: 4 windows)")
+    batch_size: int | None = _option(TRAINING, "int", "samples in a step, over all processes (default: one each)")
+    learning_rate: float = _option(TRAINING, "rate", "default: 5e-4", 5e-4)
+    lora_rank: int = _option(TRAINING, "int", "default: 16", 16)
+    lora_targets: list[str] | None = _option(TRAINING, "strs", "modules to adapt (default: attention's projections)")
+    gradient_checkpointing: bool | None = _option(TRAINING, "bool", "default: on for large models and long samples")
+    load_in_4bit: bool = _option(TRAINING, "bool", "QLoRA: calibrate and train on 4-bit weights", False)
+    save_steps: int = _option(TRAINING, "int", "steps between checkpoints (default: 20)", 20)
+
+    lengths: list[int] | None = _option(EVALUATING, "ints", "lengths of the needle grid (default: 2 to 16 windows)")
+    samples: int | None = _option(EVALUATING, "int", f"questions in each cell of the grid {AUTO}")
+    tasks: list[str] | None = _option(EVALUATING, "strs", "lm-eval tasks to run before and after")
+    include_path: str | None = _option(EVALUATING, "str", "a folder of your own lm-eval tasks")
+    limit: int | None = _option(EVALUATING, "int", "samples of each lm-eval task (default: all)")
+    num_fewshot: int | None = _option(EVALUATING, "int", "few-shot examples for lm-eval", least=0)
+    base: str | None = _option(("eval",), "str", "the unpatched model to compare a checkpoint with")
+
+    seed: int = _option(ALL, "int", "default: 0", 0, least=0)
+    device: str | None = _option(ALL, "str", "default: cuda if there is one, else cpu")
+    dtype: str | None = _option(ALL, ("float32", "bfloat16"), "to compute in (default: by weights and hardware)")
+
+    @classmethod
+    def of(cls, command: str, given: dict[str, Any]) -> "Options":
+        known = {option.name: option.metadata for option in fields(cls) if command in option.metadata["commands"]}
+        refuse_unknown(given, known, f"{command} has no option")
+        return cls(**{name: _clean(name, value, known[name]) for name, value in given.items() if value is not None})
+
+
+def refuse_unknown(names: Iterable[Any], known: Iterable[str], complaint: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.4)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"there are: {', '.join(known)}"
+            raise InputError(f"{complaint} {name!r}; {hint}")
+
+
+def _clean(name: str, value: Any, about: Any) -> Any:
+    match kind := about["kind"]:
+        case "int":
+            return whole_number(name, value, about["least"])
+        case "share":
+            return share(name, value)
+        case "size":
+            return str(value)
+        case "rate":
+            try:  # YAML reads 1e-4 as text
+                if 0 < float(value) < math.inf:
+                    return float(value)
+            except (TypeError, ValueError):
+                pass
+            expected = "a positive number"
+        case "ints" | "strs":
+            parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+            items = [item.strip() for part in parts for item in str(part).split(",") if item.strip()]
+            return items if kind == "strs" else list(indices(name, [int(x) if x.isdecimal() else x for x in items]))
+        case "bool":
+            if isinstance(value, bool):
+                return value
+            expected = "true or false"
+        case "str":
+            if isinstance(value, str | os.PathLike):
+                return os.fspath(value)
+            if name == "pattern" and isinstance(value, Pattern):
+                return value
+            expected = "a name or a path"
+        case _:
+            if (word := str(value).lower().removeprefix("torch.")) in kind:
+                return word
+            expected = " or ".join(kind)
+    raise InputError(f"{name} must be {expected}, got {value!r}")

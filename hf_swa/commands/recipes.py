@@ -1,0 +1,59 @@
+"""Recipes: YAML files whose keys are a command's options, and `model`."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import InputError
+from ..pattern import check_format
+from .options import Options, refuse_unknown
+
+FORMAT_VERSION = 1
+_PACKAGE = Path(__file__).parents[1]
+FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel or checkout
+# A flag that sets the full heads one way replaces a recipe's other way.
+_HEADS = ("full", "kv_budget", "full_layers")
+
+
+def shipped() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+def is_recipe(name: Any) -> bool:
+    return str(name).lower().endswith((".yaml", ".yml")) or (str(name) in shipped() and not Path(name).exists())
+
+
+def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(name)
+    if not path.is_file():
+        refuse_unknown([str(name)], shipped(), "there is no recipe or file")
+        path = FOLDER / f"{name}.yaml"
+    try:
+        recipe = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"the recipe {name} is not valid YAML: {error}") from error
+    if not isinstance(recipe, dict):
+        raise InputError(f"the recipe {name} must be a mapping of keys to values")
+    recipe = {str(key).lower().replace("-", "_"): value for key, value in recipe.items()}
+    check_format("recipe", {"format_version": recipe.pop("format_version", 1)}, FORMAT_VERSION, set())
+    refuse_unknown(recipe, ["model", *(option.name for option in fields(Options))], f"{name} has an unknown key")
+    return recipe
+
+
+def with_recipe(model: Any, recipe: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model and the options to run with. What the caller gave overrides the recipe."""
+    if recipe is None and is_recipe(model):
+        model, recipe = None, model
+    options = {} if recipe is None else read_recipe(recipe)
+    given = {name: value for name, value in {**given, "model": model}.items() if value is not None}
+    replaced = [*_HEADS, "kv_length"] if {"full", "full_layers", "pattern"} & set(given) else []
+    replaced += _HEADS if "kv_budget" in given else []
+    replaced += ["window", "sinks"] if "pattern" in given else []
+    replaced += ["column", "data_config", "data_split"] if "data" in given else []
+    options = {name: value for name, value in options.items() if name not in replaced} | given
+    if options.get("model") is None:
+        raise InputError("give a model, as a Hub id or a folder, or a recipe that names one")
+    return options.pop("model"), options

@@ -1,0 +1,1 @@
+"""Text and synthetic retrieval tasks for calibration, training and evaluation."""

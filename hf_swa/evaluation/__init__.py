@@ -1,0 +1,1 @@
+"""Measuring what a pattern costs, and reporting it."""

@@ -1,0 +1,110 @@
+"""Choosing heads."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+import hf_swa
+from hf_swa.adapt.budget import kv_bytes
+from hf_swa.adapt.passes import gated_plan, unpatched_plan
+
+from .models import DEVICE, HYBRID, close, pair, tiny, tiny_tokenizer, tokens
+
+TOKENIZER = tiny_tokenizer()
+
+
+def small(family="llama", **options):
+    return tiny(
+        family, **{"vocab_size": len(TOKENIZER), "initializer_range": 0.1, "max_position_embeddings": 256, **options}
+    )
+
+
+def test_gates_of_zero_and_one_equal_a_pattern_and_the_teacher_equals_the_original():
+    model, ids, positions = pair()[0], tokens(1, 30), torch.arange(30, device=DEVICE)[None]
+    gates = torch.tensor([[1.0, 1, 0, 1], [1, 1, 1, 1], [0, 0, 1, 0]])
+    close(model(ids, swa_plan=gated_plan(model, positions, gates)).logits[0], pair(**HYBRID)[1].logits(ids[0]))
+    close(model(ids, swa_plan=unpatched_plan(model, positions)).logits, tiny()(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("unit", "full", "heads"), [("head", 0.25, {0: (3,), 2: (0, 1)}), ("layer", 0.4, {1: (0, 1, 2, 3)})]
+)
+def test_it_finds_the_only_heads_that_matter(unit, full, heads, text_file):
+    model = small()
+    with torch.no_grad():
+        for layer, block in enumerate(model.model.layers):
+            for head in set(range(4)) - set(heads.get(layer, ())):
+                block.self_attn.v_proj.weight[8 * head : 8 * head + 8] *= 0.01
+        pattern = hf_swa.calibrate(
+            model, TOKENIZER, window=16, full=full, unit=unit, data=text_file, calibration_steps=20
+        )
+    assert pattern == hf_swa.Pattern(16, 4, heads)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("state", ["stock", "patched", "peft"])
+def test_it_leaves_the_model_and_the_random_state_as_they_were(family, state, monkeypatch):
+    monkeypatch.setattr("hf_swa.data.sampling.SECONDS", 0)
+    model, ids = small(family), tokens(1, 30)
+    if state == "patched":
+        hf_swa.set_backend(hf_swa.patch(model, window=5), "portable")
+    elif state == "peft":
+        model = get_peft_model(model, LoraConfig(fan_in_fan_out=family == "gpt2"))
+    model.train()
+
+    def snapshot():
+        flags = [(p.requires_grad, p.grad) for p in model.parameters()], [m.training for m in model.modules()]
+        attachment = vars(model.base_model).get("_hf_swa")
+        return model(ids).logits.tolist(), flags, attachment, model.config.to_dict(), torch.get_rng_state().tolist()
+
+    before = snapshot()
+    assert hf_swa.calibrate(model, TOKENIZER, window=16, full=0.3, calibration_steps=2).num_full_heads == 3
+    assert snapshot() == before
+
+
+def test_stored_scores_serve_any_budget_without_running_the_model(text_file, tmp_path):
+    model, path = small(), tmp_path / "scores.json"
+    first = hf_swa.calibrate(model, TOKENIZER, window=16, data=text_file, calibration_steps=5, save_scores=path)
+    assert json.loads(path.read_text())["format_version"] == 1
+    model.to("meta")
+    patterns = [hf_swa.calibrate(model, TOKENIZER, window=16, full=full, scores=path) for full in (0, 0.25, 0.5, 1)]
+    assert [pattern.num_full_heads for pattern in patterns] == [0, 3, 6, 12]
+    assert patterns[1] == first
+    assert all(set(heads) <= set(patterns[2].full_heads[layer]) for layer, heads in first.full_heads.items())
+    with pytest.raises(ValueError, match="2 layers"):
+        hf_swa.calibrate(small(num_hidden_layers=2), TOKENIZER, window=16, scores=path)
+
+
+@pytest.mark.parametrize(("budget", "limit"), [("100 kB", 100_000), ("0.05MiB", 52_428), (0.5, 96_000)])
+def test_a_memory_budget_holds_for_the_real_cache_and_is_used_up(budget, limit, text_file):
+    model = small()
+    pattern = hf_swa.calibrate(
+        model, TOKENIZER, 16, kv_budget=budget, kv_length=250, data=text_file, calibration_steps=2
+    )
+    used = hf_swa.patch(model, pattern)(tokens(1, 250)).past_key_values.nbytes
+    assert used == kv_bytes(model.config, pattern, 250)
+    assert limit - 282 * 64 < used <= limit
+
+
+def test_layers_with_a_narrower_window_of_their_own_take_none_of_the_budget(text_file):
+    model = small("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1)
+    pattern = hf_swa.calibrate(model, TOKENIZER, window=16, data=text_file, calibration_steps=2)
+    assert (list(pattern.full_heads), pattern.num_full_heads) == ([0], 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"full": 25}, "share from 0 to 1"),
+        ({"unit": "row"}, "unit must be"),
+        ({"kv_budget": "1GiB"}, "kv_length"),
+        ({"kv_budget": "lots", "kv_length": 100}, "a size such as"),
+        ({"kv_budget": "1kB", "kv_length": 100}, "window alone takes"),
+        ({"window": 252}, "at most 256 tokens"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        hf_swa.calibrate(small(), TOKENIZER, **{"window": 16, **options})

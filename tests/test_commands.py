@@ -1,0 +1,188 @@
+"""The commands, end to end, on tiny models."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_swa
+from hf_swa import cli
+from hf_swa.adapt import calibration, objectives
+from hf_swa.commands import comparison
+
+from .models import close, tokens
+
+QUICK = {"window": 16, "calibration_steps": 3, "steps": 6, "save_steps": 2, "samples": 2, "lengths": [96, 192]}
+
+
+def flags(**options):
+    return [
+        f"--{name.replace('_', '-')}={','.join(map(str, v)) if isinstance(v, list) else v}"
+        for name, v in options.items()
+    ]
+
+
+def run(command, model, **options):
+    return cli.main([command, str(model), *flags(**options)])
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_convert_with_no_data(family, saved_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hf_swa.data.sampling.SECONDS", 0)
+    out = tmp_path / "out"
+    assert run("convert", saved_model(family), out=out, **QUICK) == 0
+    printed = capsys.readouterr()
+    assert all(word in printed.out for word in ("Before", "After", "Needle accuracy", "Perplexity", "3 of 12 KV heads"))
+    assert all(word in printed.err for word in ("Sampling", "Calibrating", "Training", "Needle grid"))
+    results, ids = json.loads((out / "results.json").read_text()), tokens(1, 60).cpu()
+    model = hf_swa.load(out)
+    assert results["format_version"] == 1
+    assert hf_swa.get_pattern(model).to_dict() == results["pattern"]
+    assert len(results["after"]["needle"]) == 2 * 5 * 2
+    assert results["after"]["kv_bytes"] < results["before"]["kv_bytes"] / 2
+    assert AutoTokenizer.from_pretrained(out).chat_template
+    close(hf_swa.load(out / "adapter")(ids).logits, model(ids).logits, 1e-4)
+    untrained = hf_swa.patch(AutoModelForCausalLM.from_pretrained(saved_model(family)), hf_swa.get_pattern(model))
+    assert (untrained(ids).logits - model(ids).logits).abs().max() > 1e-3
+    assert (out / "report.html").read_text().count("data:image/png") == 2
+    for name in ("README.md", "report.html", "results.json", "config.json"):
+        assert str(tmp_path.parent) not in (out / name).read_text()
+
+
+def test_the_stages_alone_equal_convert_and_before_is_a_fresh_load(saved_model, text_file, tmp_path):
+    model, shared = saved_model(), {"data": text_file}
+    whole = hf_swa.convert(model, out=tmp_path / "whole", **shared, **QUICK)
+    assert run("calibrate", model, out=tmp_path / "a", window=16, calibration_steps=3, **shared) == 0
+    assert (tmp_path / "a/scores.json").exists()
+    assert run("patch", model, out=tmp_path / "b", window=16, full=0.25, scores=tmp_path / "whole/scores.json") == 0
+    assert run("patch", model, out=tmp_path / "c", pattern=tmp_path / "a/pattern.json") == 0
+    assert hf_swa.get_pattern(hf_swa.load(tmp_path / "b")).to_dict() == whole["pattern"]
+    assert hf_swa.get_pattern(hf_swa.load(tmp_path / "c")) == hf_swa.Pattern.read(tmp_path / "a/pattern.json")
+    grid = {"samples": 2, "lengths": [96, 192], **shared}
+    again = hf_swa.evaluate(tmp_path / "whole", out=tmp_path / "d", **grid)
+    plain = hf_swa.evaluate(model, out=tmp_path / "e", window=16, **grid)
+    assert whole["before"] == again["before"] == plain["before"]
+    assert whole["after"] == again["after"] != plain["after"]
+
+
+def test_an_interrupted_convert_resumes_to_the_same_result(saved_model, text_file, tmp_path, monkeypatch):
+    options = {"data": text_file, **QUICK}
+    expected = hf_swa.convert(saved_model(), out=tmp_path / "straight", **options)
+    calls = []
+
+    def count(module, name, interrupt_at):
+        original = getattr(module, name)
+
+        def counted(*args, **kwargs):
+            calls.append(name)
+            if calls.count(name) == interrupt_at:
+                raise KeyboardInterrupt
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(module, name, counted)
+
+    count(calibration, "score_heads", None)
+    count(objectives, "self_distillation", 6)
+    count(comparison, "measure", 2)
+    out = tmp_path / "out"
+    assert run("convert", saved_model(), out=out, **options) == 130
+    (out / ".hf-swa/training/checkpoint-6").mkdir()  # as a kill in the midst of a save leaves it
+    assert [run("convert", saved_model(), out=out, **options) for _ in range(3)] == [130, 0, 0]
+    assert [calls.count(name) for name in ("score_heads", "self_distillation", "measure")] == [1, 6 + 2, 3]
+    assert json.loads((out / "results.json").read_text()) == expected
+    assert (out / "model.safetensors").read_bytes() == (tmp_path / "straight/model.safetensors").read_bytes()
+
+
+def test_lm_eval_tasks_run_before_and_after(saved_model, text_file, tmp_path, capsys):
+    for name, question in (("tiny_long", "is the sun over a wide river today " * 3), ("tiny_short", "a")):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"q": question, "a": a}) + "\n" for a in "xyz"))
+        task = {
+            "task": name,
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": str(tmp_path / f"{name}.jsonl")}},
+            "test_split": "test",
+            "output_type": "loglikelihood",
+            "doc_to_text": "{{q}}",
+            "doc_to_target": " {{a}}",
+            "metric_list": [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}],
+        }
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(task))
+    options = {"window": 16, "samples": 1, "lengths": [96], "data": text_file, "include_path": tmp_path}
+    assert run("eval", saved_model(), out=tmp_path / "out", tasks=["tiny_long", "tiny_short"], **options) == 0
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    before, after = results["before"]["tasks"], results["after"]["tasks"]
+    assert [after[name]["longer_than_window"] for name in ("tiny_long", "tiny_short")] == [3, 0]
+    long, short = ([side[name]["metrics"]["perplexity"]["value"] for side in (before, after)] for name in sorted(after))
+    assert short[0] == pytest.approx(short[1], rel=1e-4)
+    assert long[0] != pytest.approx(long[1], rel=1e-3)
+    assert "Every sample of tiny_short fits in the window" in capsys.readouterr().out
+
+
+def test_weights_keep_their_dtype_and_a_models_name_stays_text(saved_model, text_file, tmp_path):
+    folder = shutil.copytree(saved_model(), tmp_path / "<script>[a](b)")
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    hf_swa.convert(folder, out=tmp_path / "out", data=text_file, full=0, dtype="float32", **QUICK)
+    assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
+    assert "&lt;script&gt;" in (page := (tmp_path / "out/report.html").read_text()) and "<script>" not in page
+    assert r"&lt;script&gt;\[a\](b)" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": 0}, "window must be"),
+        ({"sinks": -1}, "sinks must be"),
+        ({"full": 1.5}, "share from 0 to 1"),
+        ({"full_layers": [7]}, "layer 7 is out of range"),
+        ({"window": 508}, "at most 512 tokens"),
+        ({"lengths": [600]}, "context (512)"),
+        ({"lengths": [21, 96]}, "too short"),
+        ({"train_length": 20}, "train_length must be above"),
+        ({"data": "missing.txt"}, "no file missing.txt"),
+        ({"pattern": "missing.json"}, "give one or the other"),
+        ({"objective": "lm"}, "needs data"),
+        ({"lora_targets": ["w_proj"]}, "no module w_proj"),
+        ({"device": "nowhere"}, "device"),
+        ({"tasks": ["no_such_task"]}, "unknown lm-eval tasks"),
+        ({"model": "nobody/no-such-model"}, "cannot load the model nobody/no-such-model"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(options, message, saved_model, tmp_path, capsys):
+    assert run("convert", **{"model": saved_model(), "window": 16, "out": tmp_path / "out", **options}) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("missing", "message"), [("tokenizer*", "tokenizer"), ("*.safetensors", "weights")])
+def test_an_incomplete_model_is_refused(missing, message, saved_model, tmp_path):
+    folder = shutil.copytree(saved_model("gpt2"), tmp_path / "model", ignore=shutil.ignore_patterns(missing))
+    with pytest.raises(ValueError, match=message):
+        hf_swa.convert(folder, out=tmp_path / "out", window=16)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_that_holds_something_else_is_refused_and_kept(saved_model, text_file, tmp_path):
+    data = shutil.copy(text_file, tmp_path / "data.txt")
+    options = {"window": 16, "data": data, "steps": 1}
+    hf_swa.train(saved_model(), out=tmp_path / "ours", **options)
+    before = contents(tmp_path)
+    for model, out, changes, message in [
+        (saved_model(), tmp_path, {}, "already holds other files"),
+        (saved_model(), data, {}, "not a writable folder"),
+        (saved_model(), tmp_path / "ours", {"window": 17}, "different window"),
+        (saved_model("qwen2"), tmp_path / "ours", {}, "different model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hf_swa.train(model, out=out, **options | changes)
+    assert contents(tmp_path) == before
+    data.write_text(data.read_text() + " more")
+    with pytest.raises(ValueError, match="different data"):
+        hf_swa.train(saved_model(), out=tmp_path / "ours", **options)
