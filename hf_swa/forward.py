@@ -17,6 +17,7 @@ from .cache import WindowCache
 from .errors import InputError, UnsupportedError
 from .generation import prefill
 from .generation.graph import Replayer
+from .generation.products import fast_products
 from .layout import Ledger
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
@@ -24,10 +25,13 @@ PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 def head_forward(model: Any, forward: Callable[..., Any], /, **kwargs: Any) -> Any:
     """Tell the base model when only the last positions' logits are wanted."""
+    if attachment_of(model.base_model) is None:
+        return forward(**kwargs)
     keep = kwargs.get("logits_to_keep")
-    if isinstance(keep, int) and keep > 0 and kwargs.get("labels") is None and attachment_of(model.base_model):
+    if isinstance(keep, int) and keep > 0 and kwargs.get("labels") is None:
         kwargs["swa_keep"] = keep
-    return forward(**kwargs)
+    with fast_products(model):
+        return forward(**kwargs)
 
 
 def base_forward(base: Any, forward: Callable[..., Any], /, **kwargs: Any) -> Any:

@@ -52,7 +52,7 @@ def choose_dtype(stored: torch.dtype | None, device: torch.device) -> str:
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     half, full = (torch.ones(384, 384, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
-    return "bfloat16" if _seconds(lambda: half @ half, 5) < _seconds(lambda: full @ full, 5) else "float32"
+    return "bfloat16" if best_seconds(lambda: half @ half, 5) < best_seconds(lambda: full @ full, 5) else "float32"
 
 
 def seconds_per_token(model: Any) -> float:
@@ -60,7 +60,7 @@ def seconds_per_token(model: Any) -> float:
     length = min(512 if model.device.type == "cpu" else 4096, model.config.max_position_embeddings)
     ids = torch.arange(length, device=model.device)[None] % model.config.vocab_size
     with torch.no_grad():
-        return _seconds(lambda: model.base_model(ids, use_cache=False)[0].sum().item(), 3) / length
+        return best_seconds(lambda: model.base_model(ids, use_cache=False)[0].sum().item(), 3) / length
 
 
 def affordable(seconds: float, each: float, least: int, most: int) -> int:
@@ -74,7 +74,7 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def _seconds(work: Callable[[], Any], repeats: int) -> float:
+def best_seconds(work: Callable[[], Any], repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()

@@ -19,7 +19,7 @@ from .models import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(chat=True)
 TEXTS = ["A first text, with a comma,\nand a café.", "NA", "007", 'The "last" one is <s> the longest of them all.']
-CSV = 'id,text\n1,"A first text, with a comma,\nand a café."\n2,NA\n3,007\n4,"The ""last"" one is <s> the longest of them all."\n'
+CSV = f'id,text\n1,"{TEXTS[0]}"\n2,NA\n3,007\n4,"The ""last"" one is <s> the longest of them all."\n'
 JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
 
 

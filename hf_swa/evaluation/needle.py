@@ -27,7 +27,9 @@ class Haystack(NamedTuple):
     questions: list[Question]
 
 
-def build_haystacks(tokenizer: Any, text: list[int], length: int, count: int, seed: int) -> list[Haystack]:
+def build_haystacks(
+    tokenizer: Any, text: list[int], length: int, count: int, seed: int, stem: str = STEM, depths: tuple[float, ...] = DEPTHS
+) -> list[Haystack]:
     """`count` questions for each depth. With its longest question and answer, a haystack has `length` tokens.
 
     One haystack holds a needle at every depth, so that they share a prefix and distract each other. If that would
@@ -40,8 +42,8 @@ def build_haystacks(tokenizer: Any, text: list[int], length: int, count: int, se
         first = rng.randrange(len(text))
         prose = [text[(first + i) % len(text)] for i in range(length)]
         facts = [
-            (depth, encode(tokenizer, STEM.format(place)), encode(tokenizer, f" {rng.randrange(10**4, 10**5)}"))
-            for depth, place in zip(DEPTHS, rng.sample(PLACES, len(DEPTHS)), strict=True)
+            (depth, encode(tokenizer, stem.format(place)), encode(tokenizer, f" {rng.randrange(10**4, 10**5)}"))
+            for depth, place in zip(depths, rng.sample(PLACES, len(depths)), strict=True)
         ]
         crowded = sum(len(cue + answer) + 1 for _, cue, answer in facts) > length // 2
         for group in [[fact] for fact in facts] if crowded else [facts]:

@@ -1,0 +1,91 @@
+"""Measure one variant's retrieval and perplexity on real prose, or its LAMBADA accuracy, and add it to the results.
+
+The wording, seed and text here are used nowhere in calibration, training or the choice of defaults.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+import hf_swa
+from hf_swa.adapt.budget import kv_bytes
+from hf_swa.commands.source import Source
+from hf_swa.data.prompts import encode
+from hf_swa.evaluation.needle import ask, build_haystacks
+from hf_swa.evaluation.perplexity import perplexity
+from hf_swa.families import kv_heads
+
+from .pages import RESULTS
+
+FILE = RESULTS / "quality.json"
+STEM, DEPTHS, SEED = " The parcel sent to {} carries label", (0.05, 0.23, 0.41, 0.59, 0.77), 4181
+SEGMENTS, UNAFFECTED = 8, 132
+
+
+def retrieval(model: Any, tokenizer: Any, path: Path, length: int, questions: int) -> dict[str, float]:
+    text = encode(tokenizer, re.sub(r"\s+", " ", path.read_text(encoding="utf-8")))
+    haystacks = build_haystacks(tokenizer, text, length, questions // len(DEPTHS), SEED, STEM, DEPTHS)
+    records = [record for stack in tqdm(haystacks) for record in ask(model, stack.ids, stack.questions)]
+    assert min(record["distance"] for record in records) > UNAFFECTED
+    figures = {key: float(mean(record[key] for record in records)) for key in ("correct", "log_prob")}
+    if length <= 2048:  # pieces from all over the text
+        starts = range(0, len(text) - length - 1, len(text) // SEGMENTS)[:SEGMENTS]
+        spread = [token for start in starts for token in text[start : start + length + 1]]
+        figures["perplexity"] = perplexity(model, tokenizer, spread, length, UNAFFECTED, SEGMENTS)["value"]
+    return {**figures, "questions": len(records)}
+
+
+@torch.no_grad()
+def lambada(model: Any, tokenizer: Any, path: Path) -> dict[str, float]:
+    """As lm-eval's lambada_openai scores it: greedy decoding must give the whole last word."""
+    passages = [json.loads(line)["text"] for line in path.read_text(encoding="utf-8").splitlines()]
+    cases = [(encode(tokenizer, text), len(encode(tokenizer, text.rsplit(" ", 1)[0].rstrip()))) for text in passages]
+    cases.sort(key=lambda case: len(case[0]))
+    hits = []
+    for first in tqdm(range(0, len(cases), 8)):
+        batch = cases[first : first + 8]
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row, _ in batch], True).to(model.device)
+        for hidden, (row, start) in zip(model.base_model(ids, use_cache=False)[0], batch, strict=True):
+            hits.append(model.get_output_embeddings()(hidden[start - 1 : len(row) - 1]).argmax(-1).tolist() == row[start:])
+    return {"correct": float(mean(hits)), "questions": len(hits)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a stock model or a patched checkpoint")
+    parser.add_argument("file", type=Path, help="prose as .txt, or LAMBADA as .jsonl")
+    parser.add_argument("--base", required=True, help="the model's name in the tables")
+    parser.add_argument("--method", required=True, help="the variant's name in the tables")
+    parser.add_argument("--pattern", help="a pattern.json to patch a stock model with")
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--questions", type=int, default=200)
+    arguments = parser.parse_args()
+    source = Source(arguments.model)
+    pattern = hf_swa.Pattern.read(arguments.pattern) if arguments.pattern else source.pattern
+    model = source.load(torch.device("cuda" if torch.cuda.is_available() else "cpu"), "auto")
+    if pattern:
+        hf_swa.patch(model, pattern)
+    config, length = model.config, arguments.length
+    full = pattern.num_full_heads / config.num_hidden_layers / kv_heads(config) if pattern else 1.0
+    if arguments.file.suffix == ".jsonl":
+        task, figures = "LAMBADA", lambada(model, source.tokenizer, arguments.file)
+    else:
+        task, figures = f"{length} tokens", retrieval(model, source.tokenizer, arguments.file, length, arguments.questions)
+        figures["kv"] = kv_bytes(config, pattern, length) / kv_bytes(config, None, length)
+    key = {"base": arguments.base, "task": task, "method": arguments.method, "full": round(full, 4)}
+    print(key | figures)
+    with FileLock(FILE.with_suffix(".lock")):
+        rows = json.loads(FILE.read_text()) if FILE.exists() else []
+        rows = [row for row in rows if not key.items() <= row.items()] + [key | figures]
+        FILE.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
