@@ -53,7 +53,9 @@ def lambada(model: Any, tokenizer: Any, path: Path) -> dict[str, float]:
         batch = cases[first : first + 8]
         ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row, _ in batch], True).to(model.device)
         for hidden, (row, start) in zip(model.base_model(ids, use_cache=False)[0], batch, strict=True):
-            hits.append(model.get_output_embeddings()(hidden[start - 1 : len(row) - 1]).argmax(-1).tolist() == row[start:])
+            hits.append(
+                model.get_output_embeddings()(hidden[start - 1 : len(row) - 1]).argmax(-1).tolist() == row[start:]
+            )
     return {"correct": float(mean(hits)), "questions": len(hits)}
 
 
@@ -77,7 +79,10 @@ def main() -> None:
     if arguments.file.suffix == ".jsonl":
         task, figures = "LAMBADA", lambada(model, source.tokenizer, arguments.file)
     else:
-        task, figures = f"{length} tokens", retrieval(model, source.tokenizer, arguments.file, length, arguments.questions)
+        task, figures = (
+            f"{length} tokens",
+            retrieval(model, source.tokenizer, arguments.file, length, arguments.questions),
+        )
         figures["kv"] = kv_bytes(config, pattern, length) / kv_bytes(config, None, length)
     key = {"base": arguments.base, "task": task, "method": arguments.method, "full": round(full, 4)}
     print(key | figures)

@@ -9,7 +9,14 @@ from matplotlib.ticker import PercentFormatter
 from . import pages
 
 MAIN = ("SmolLM2-135M-Instruct", "2048 tokens")
-ORDER = ["unpatched", "hf-swa convert", "hf-swa calibrate", "DuoAttention's loss", "alternating layers", "window + sinks"]
+ORDER = [
+    "unpatched",
+    "hf-swa convert",
+    "hf-swa calibrate",
+    "DuoAttention's loss",
+    "alternating layers",
+    "window + sinks",
+]
 STYLES = ["k*", "o-", "s--", "^:", "D", "X"]
 
 
@@ -32,7 +39,9 @@ def main() -> None:
     others = [row for row in rows if row not in main_rows and row["task"] != "LAMBADA"]
     table = [[row["base"], row["task"], str(row["questions"]), *cells(row)] for row in others]
     pages.fill("quality.md", "others", pages.markdown(["Model", "Length", "Questions", *header], table))
-    table = [[r["base"], r["method"], f"{r['full']:.1%}", f"{r['correct']:.2%}"] for r in rows if r["task"] == "LAMBADA"]
+    table = [
+        [r["base"], r["method"], f"{r['full']:.1%}", f"{r['correct']:.2%}"] for r in rows if r["task"] == "LAMBADA"
+    ]
     pages.fill("quality.md", "lambada", pages.markdown(["Model", "Method", "Full heads", "Accuracy"], table))
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
@@ -40,7 +49,10 @@ def main() -> None:
     for method, style in zip(ORDER, STYLES, strict=True):
         points = [(row["kv"], ratio(row, "correct")) for row in main_rows if row["method"] == method]
         axes.plot(*zip(*points, strict=True), style, label=method, markersize=8)
-    axes.set(xlabel="KV memory at 2,048 tokens, of the unpatched model's", ylabel="Retrieval beyond the window,\nof the unpatched model's")
+    axes.set(
+        xlabel="KV memory at 2,048 tokens, of the unpatched model's",
+        ylabel="Retrieval beyond the window,\nof the unpatched model's",
+    )
     axes.set(title=f"{MAIN[0]}, window 128", xlim=(0, 1.04))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))

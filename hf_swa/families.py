@@ -1,5 +1,6 @@
 """What differs between model families. A new family is one row here and one fixture in the tests."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,3 +76,9 @@ def transformers_models(model: Any) -> list[Any]:
     if not found:
         raise InputError(f"expected a Transformers model, got {type(model).__name__}")
     return found
+
+
+def parents(module: nn.Module) -> list[Any]:
+    """The modules that hold this one. PyTorch keeps no link upwards, so this asks the garbage collector; it is slow."""
+    modules = (item for item in gc.get_objects() if issubclass(type(item), nn.Module))
+    return [parent for parent in modules if any(child is module for child in vars(parent).get("_modules", {}).values())]

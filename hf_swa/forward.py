@@ -14,6 +14,7 @@ from .attachment import CACHE, CACHE_NAMES, CHECKPOINTING_NAMES, Attachment, att
 from .attention.plan import DeepEnough, Plan, SpanPlan
 from .attention.step import StepPlan
 from .cache import WindowCache
+from .checkpoint import adapters
 from .errors import InputError, UnsupportedError
 from .generation import prefill
 from .generation.graph import Replayer
@@ -27,6 +28,8 @@ def head_forward(model: Any, forward: Callable[..., Any], /, **kwargs: Any) -> A
     """Tell the base model when only the last positions' logits are wanted."""
     if attachment_of(model.base_model) is None:
         return forward(**kwargs)
+    if model.training and not torch.compiler.is_compiling():
+        adapters.mark(adapters.configs_of(model), model)
     keep = kwargs.get("logits_to_keep")
     if isinstance(keep, int) and keep > 0 and kwargs.get("labels") is None:
         kwargs["swa_keep"] = keep

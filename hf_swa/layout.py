@@ -122,7 +122,8 @@ class Ledger:
             if total != row.real_between(0, stop) or any(real[index, a:b].any() for a, b in row.padding):
                 raise InputError(
                     f"attention_mask disagrees with the cache about the padding in row {index}; "
-                    "pass the same mask for earlier tokens, or run the text again without the cache"
+                    "pass the same mask for earlier tokens (given none, generate hides every pad token, generated ones "
+                    "too), or run the text again without the cache"
                 )
             row = row.rewind(stop, self.columns)
             rows[index] = row._replace(padding=(*row.padding, (stop, self.columns)))

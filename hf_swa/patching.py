@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from . import overrides
 from .attachment import ATTRIBUTE, Attachment, attachment_of
@@ -12,7 +13,7 @@ from .attention.backends import check_backend
 from .checkpoint import adapters
 from .config import with_pattern, without_pattern
 from .errors import InputError, UnsupportedError
-from .families import family_of, kv_heads, native_windows, transformers_models
+from .families import family_of, kv_heads, native_windows, parents, transformers_models
 from .forward import base_forward, head_forward
 from .generation import hooks
 from .pattern import DEFAULT_SINKS, Pattern, indices
@@ -56,7 +57,8 @@ def patch(
         full_layers: Layers that keep full attention.
         full_heads: For each layer, the KV heads that keep full attention.
     """
-    models = transformers_models(model)
+    whole = _with_head(model)
+    models = transformers_models(whole)
     top, base = models[0], models[-1]
     config = base.config
     family = family_of(top.config)
@@ -76,9 +78,11 @@ def patch(
             f"context of {context}, so it changes nothing within that context",
             stacklevel=2,
         )
+    elif all(own is not None and own <= pattern.window for own in native_windows(config)):
+        warnings.warn(f"every layer already has a window of at most {pattern.window}, so nothing changes", stacklevel=2)
 
     previous = attachment_of(base)
-    _replace_config(model, config, with_pattern(config, pattern))
+    _replace_config(whole, config, with_pattern(config, pattern))
     vars(base)[ATTRIBUTE] = Attachment(pattern, layers, family, previous.backend if previous else "auto")
     overrides.install(base, "forward", base_forward)
     for each in models:
@@ -91,18 +95,21 @@ def patch(
         overrides.install(top, "_prepare_cache_for_generation", hooks.prepare_cache)
         for name in ("generate_batch", "init_continuous_batching"):
             overrides.install(top, name, hooks.refuse_continuous_batching)
+    _mark_adapters(whole, top)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Restore the model's own attention, in place, and return it. An unpatched model is left as it is."""
-    models = transformers_models(model)
-    base = models[-1]
-    if vars(base).pop(ATTRIBUTE, None):
-        _replace_config(model, base.config, without_pattern(base.config))
+    if get_pattern(model):
+        whole = _with_head(model)
+        models = transformers_models(whole)
+        base = models[-1]
+        del vars(base)[ATTRIBUTE]
+        _replace_config(whole, base.config, without_pattern(base.config))
         for each in models:
             overrides.remove_all(each)
-            adapters.unmark(each)
+        _mark_adapters(whole, models[0])
     return model
 
 
@@ -120,6 +127,19 @@ def set_backend(model: Model, name: str) -> Model:
     check_backend(name)
     attachment.backend = name
     return model
+
+
+def _with_head(model: nn.Module) -> nn.Module:
+    """Given the base of a model with a head, that model: it would otherwise save a config without the pattern."""
+    if isinstance(model, PreTrainedModel) and model.base_model is model:
+        return next((parent for parent in parents(model) if vars(parent).get("config") is model.config), model)
+    return model
+
+
+def _mark_adapters(whole: nn.Module, top: Any) -> None:
+    for module in whole.modules():
+        if configs := adapters.configs_of(module):
+            adapters.mark(configs, top)
 
 
 def _check_structure(models: list[Any]) -> None:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import hf_swa
@@ -111,8 +111,37 @@ def test_an_adapter_saved_alone_keeps_its_pattern(patch_first, tmp_path):
         hf_swa.patch(model, window=9)
     model.save_pretrained(tmp_path / "adapter")
     close(hf_swa.load(tmp_path / "adapter")(ids).logits, model(ids).logits)
-    with pytest.raises((KeyError, ValueError), match="import_hf_swa"):
+    with pytest.raises((KeyError, ValueError), match="hf_swa.load"):
         PeftModel.from_pretrained(tiny(), tmp_path / "adapter")
     model.state_dict()
     hf_swa.unpatch(model).save_pretrained(tmp_path / "stock")
     close(PeftModel.from_pretrained(tiny().cpu(), tmp_path / "stock")(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("kind", ["prompt tuning", "given weights"])
+def test_other_ways_to_save_an_adapter_keep_the_current_pattern_and_spare_other_models(kind, tmp_path):
+    tiny().save_pretrained(tmp_path / "base")
+    config = (
+        LoraConfig() if kind == "given weights" else PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    )
+    patched, other = (AutoModelForCausalLM.from_pretrained(tmp_path / "base") for _ in range(2))
+    model, other = get_peft_model(hf_swa.patch(patched, window=5), config), get_peft_model(other, config)
+    options = {"state_dict": dict(model.named_parameters())} if kind == "given weights" else {}
+    model.train()(tokens(1, 9).cpu())
+    for window in (5, 7):
+        for _ in range(2):
+            model.save_pretrained(tmp_path / "adapter", **options)
+            assert hf_swa.get_pattern(hf_swa.load(tmp_path / "adapter")).window == window
+        hf_swa.patch(model, window=7)
+    other.save_pretrained(tmp_path / "other")
+    assert "hf_swa" not in json.loads((tmp_path / "other/adapter_config.json").read_text())
+
+
+def test_patching_the_base_of_a_model_patches_the_model(tmp_path):
+    model, ids = tiny(), tokens(1, 20)
+    before = model.generate(ids, max_new_tokens=3)
+    assert hf_swa.patch(model.model, window=9) is model.model
+    model.save_pretrained(tmp_path)
+    assert hf_swa.get_pattern(hf_swa.load(tmp_path)).window == 9
+    hf_swa.unpatch(model.model)
+    assert torch.equal(model.generate(ids, max_new_tokens=3), before)

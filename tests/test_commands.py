@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
@@ -186,3 +186,40 @@ def test_a_folder_that_holds_something_else_is_refused_and_kept(saved_model, tex
     data.write_text(data.read_text() + " more")
     with pytest.raises(ValueError, match="different data"):
         hf_swa.train(saved_model(), out=tmp_path / "ours", **options)
+
+
+def test_a_short_context_and_a_loose_generation_config(saved_model, tmp_path):
+    folder = shutil.copytree(saved_model("gpt2", max_position_embeddings=64), tmp_path / "model")
+    loose = {"max_new_tokens": 200, "do_sample": False, "temperature": 0.6}
+    (folder / "generation_config.json").write_text(json.dumps(loose))
+    results = hf_swa.convert(folder, out=tmp_path / "out", **QUICK | {"lengths": None})
+    assert (results["settings"]["lengths"], results["summary"]["retained"]) == ([64], None)
+    assert loose.items() <= json.loads((tmp_path / "out/generation_config.json").read_text()).items()
+
+
+def test_repeating_a_finished_command_keeps_edits_and_notices_lost_files(saved_model, text_file, tmp_path):
+    shutil.copy(text_file, tmp_path)
+    options = {"out": tmp_path / "out", "data": tmp_path, **QUICK}  # the output lies inside the data folder
+    hf_swa.convert(saved_model(), **options)
+    (tmp_path / "out/README.md").write_text("mine")
+    hf_swa.convert(saved_model(), **options)
+    assert (tmp_path / "out/README.md").read_text() == "mine"
+    (tmp_path / "out/model.safetensors").unlink()
+    with pytest.raises(ValueError, match="lost model.safetensors"):
+        hf_swa.convert(saved_model(), **options)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "no head"])
+def test_damaged_weights_are_refused(damage, saved_model, tmp_path):
+    path = shutil.copytree(saved_model(), tmp_path / "model") / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items() if "lm_head" not in name}
+    path.write_bytes(path.read_bytes()[:999] if damage == "truncated" else save(weights))
+    assert run("patch", path.parent, out=tmp_path / "out", window=16) == 2
+    assert not (tmp_path / "out").exists()
+
+
+def test_adapters_on_experts_are_merged(saved_model, text_file, tmp_path):
+    targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    hf_swa.train(saved_model("qwen2_moe"), out=tmp_path, window=16, steps=3, data=text_file, lora_targets=targets)
+    ids = tokens(1, 40).cpu()
+    close(hf_swa.load(tmp_path)(ids).logits, hf_swa.load(tmp_path / "adapter")(ids).logits, 1e-4)

@@ -79,6 +79,7 @@ def test_one_layer_is_influenced_by_exactly_the_window_and_the_sinks():
     assert moved.nonzero().flatten().tolist() == [0, 1, 12, 13, 14, 15]
 
 
+@pytest.mark.filterwarnings("ignore:every layer already")
 @pytest.mark.parametrize("own", [3, 5, 8])
 @pytest.mark.parametrize(
     ("family", "flags", "sliding"),

@@ -182,6 +182,11 @@ def test_a_window_beyond_the_context_works_and_says_so():
     close(model(ids).logits, before)
 
 
+def test_a_window_that_no_layer_takes_says_so():
+    with pytest.warns(UserWarning, match="every layer already has a window"):
+        hf_swa.patch(tiny("mistral", sliding_window=8), window=8)
+
+
 def test_compiled_model_is_right_and_new_lengths_do_not_recompile():
     (model, reference), graphs = pair(**HYBRID), []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)

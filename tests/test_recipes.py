@@ -91,7 +91,8 @@ def test_losses_in_pieces_equal_whole_ones_and_never_hold_all_logits(monkeypatch
     whole = {
         objectives.next_token: lambda: model(ids, labels=ids).loss,
         objectives.self_distillation: lambda: (
-            (teacher.exp() * (teacher - model(ids).logits.log_softmax(-1)[every])).sum(-1).mean()
+            objectives.TEXT_WEIGHT
+            * ((teacher.exp() * (teacher - model(ids).logits.log_softmax(-1)[every])).sum(-1).mean())
         ),
     }
     for objective, expected in whole.items():

@@ -122,3 +122,12 @@ def test_kernels_compile_for_sm90_and_fifty_lengths_do_not_recompile():
     for kernel in report.values():
         assert kernel["versions"] == 1
         assert kernel["shared_bytes"] <= 227 * 1024
+
+
+def test_gradients_survive_offloading_that_changes_strides():
+    (model, reference), ids = triton_pair(), tokens(1, 40)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+        loss = model(ids).logits.float().square().mean()
+    close(
+        gradients(model, loss).float(), gradients(reference.model, reference.logits(ids[0]).square().mean()), TOLERANCE
+    )

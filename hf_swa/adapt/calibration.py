@@ -21,6 +21,7 @@ from .. import machine
 from ..attachment import attachment_of
 from ..data.corpus import prose, read_corpus
 from ..data.files import Data
+from ..data.prompts import Sample
 from ..data.retrieval import RetrievalSamples
 from ..data.sampling import sample_corpus
 from ..errors import InputError
@@ -28,13 +29,14 @@ from ..families import kv_heads, native_windows, transformers_models
 from ..patching import patch, set_backend, unpatch
 from ..pattern import DEFAULT_SINKS, Pattern, whole_number
 from .budget import Budget, Scores
+from .losses import divergence
 from .passes import gated_plan, unpatched_plan
 
 SECONDS = 170
 PASSES = 4.0  # a step costs about this many forward passes
 LEARNING_RATE = 0.06
 LAST_SHARE = 0.08  # of the gates' sum, at the last step
-PROSE_WEIGHT = 3.0
+WEIGHTS = (1.0, 1.0, 1.0)  # of the answers' hidden states, the answers' distribution, and the text's distribution
 
 
 def calibrate(
@@ -69,8 +71,8 @@ def calibrate(
     check_has_effect(top.config, start)
     budget, unaffected = Budget(top.config, start, unit, full, kv_budget, kv_length), window + sinks
     steps = None if calibration_steps is None else whole_number("calibration_steps", calibration_steps, 1)
-    if top.get_output_embeddings() is None and data is None and scores is None:
-        raise InputError("a model without a language-model head cannot write its own text; pass data=")
+    if top.get_output_embeddings() is None and scores is None:
+        raise InputError("calibration needs the model's language-model head; load it with AutoModelForCausalLM")
     if save_scores is not None and not Path(save_scores).parent.is_dir():
         raise InputError(f"cannot write {save_scores}: its folder does not exist")
     found = None if scores is None else Scores.read(scores, top.config, unit)
@@ -137,14 +139,42 @@ def _project(gates: Tensor, total: float) -> Tensor:
     return (gates - high).clamp(0, 1)
 
 
+def prepare(model: Any, tokenizer: Any, start: Pattern, text: np.ndarray, seed: int) -> RetrievalSamples:
+    """Patch the model with the calibration's own window, and make samples for it."""
+    pattern, length = _scaled_down(model.config, start)
+    patch(model, pattern)
+    return RetrievalSamples(tokenizer, text, length, pattern.window, reach(model.config, start), seed)
+
+
+def hidden_states(model: Any, sample: Sample, gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last hidden states with the gates and without the patch, then the sample's two masks."""
+    base = model.base_model
+    ids, positions = (torch.tensor([part], device=base.device) for part in sample[:2])
+    inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    with torch.no_grad():
+        teacher = base(**inputs, swa_plan=unpatched_plan(base, positions))[0][0]
+    student = base(**inputs, swa_plan=gated_plan(base, positions, gates))[0][0]
+    return student, teacher, torch.tensor(sample.scored), torch.tensor(sample.retrieved)
+
+
+def _loss(head: Any, student: Tensor, teacher: Tensor, scored: Tensor, retrieved: Tensor) -> Tensor:
+    """The logarithms put the three errors on one scale, whatever the model."""
+    text = scored & (retrieved.cumsum(0) == 0)
+    errors = (
+        (student - teacher)[retrieved].float().square().sum() / max(int(retrieved.sum()), 1) / student.shape[-1],
+        divergence(head, student[retrieved], teacher[retrieved]),
+        divergence(head, student[text], teacher[text]),
+    )
+    return torch.stack(
+        [weight * (error.abs() + 1e-4).log() for weight, error in zip(WEIGHTS, errors, strict=True)]
+    ).sum()
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def score_heads(model: Any, tokenizer: Any, budget: Budget, text: np.ndarray, steps: int, seed: int) -> Scores:
-    """Leaves the model patched with the calibration's own window."""
-    config, base = model.config, transformers_models(model)[-1]
-    pattern, length = _scaled_down(config, budget.start)
-    patch(model, pattern)
-    samples = RetrievalSamples(tokenizer, text, length, pattern.window, reach(config, budget.start), seed)
+    """Leaves the model patched."""
+    config, samples = model.config, prepare(model, tokenizer, budget.start, text, seed)
     gates = torch.ones(len(budget.layers), kv_heads(config) if budget.unit == "head" else 1, requires_grad=True)
     optimizer, history = torch.optim.Adam([gates], lr=LEARNING_RATE), []
 
@@ -154,17 +184,11 @@ def score_heads(model: Any, tokenizer: Any, budget: Budget, text: np.ndarray, st
         return whole
 
     for step in tqdm(range(steps), desc="Calibrating", unit="step"):
-        ids, positions, scored, retrieved = (torch.tensor([part], device=base.device) for part in samples[step])
-        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
-        with torch.no_grad():
-            teacher = base(**inputs, swa_plan=unpatched_plan(base, positions))[0]
-        student = base(**inputs, swa_plan=gated_plan(base, positions, spread(gates)))[0]
-        errors = (student - teacher).float().square().mean(-1).to(ids.device)
-        loss = errors[retrieved].sum() / max(retrieved.sum(), 1) + PROSE_WEIGHT * errors[scored].mean()
+        loss = _loss(model.get_output_embeddings(), *hidden_states(model, samples[step], spread(gates)))
         (gradient,) = torch.autograd.grad(loss, gates)
         if not gradient.isfinite().all():
             raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")
-        gates.grad = gradient / (gradient.norm() + 1e-12)  # the loss grows by orders of magnitude as the sum shrinks
+        gates.grad = gradient / (gradient.norm() + 1e-12)  # every sample gets an equal say
         optimizer.step()
         with torch.no_grad():
             gates.copy_(_project(gates, gates.numel() * LAST_SHARE ** ((step + 1) / steps)))

@@ -29,8 +29,9 @@ def merge(adapted: Any, folder: Path) -> Any:
     set_peft_model_state_dict(adapted, load_file(folder / "adapter_model.safetensors"))
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):
-            dtype = layer.base_layer.weight.dtype
-            layer.base_layer.float()
+            base = layer.get_base_layer()
+            dtype = next(base.parameters()).dtype
+            base.float()
             layer.merge(safe_merge=True)
-            layer.base_layer.to(dtype)
+            base.to(dtype)
     return adapted.unload()

@@ -11,6 +11,8 @@ from torch import Tensor
 from .losses import cross_entropy, divergence
 from .passes import unpatched_plan
 
+TEXT_WEIGHT = 4.0  # retrieval recovers within a few dozen steps; perplexity is the slower part
+
 
 @contextlib.contextmanager
 def _adapter_off(model: Any) -> Iterator[None]:
@@ -34,7 +36,7 @@ def self_distillation(
         teacher = model.base_model(**inputs, swa_plan=unpatched_plan(model, position_ids))[0]
     student, head = model.base_model(**inputs)[0], model.get_output_embeddings()
     answers, text = (divergence(head, student[rows], teacher[rows]) for rows in (retrieved, scored))
-    return {"loss": answers + text}
+    return {"loss": answers + TEXT_WEIGHT * text}
 
 
 def next_token(

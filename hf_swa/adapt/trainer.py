@@ -65,7 +65,7 @@ class _StopAtNan(TrainerCallback):
             raise FloatingPointError(
                 f"the loss or its gradient became NaN or infinite at step {state.global_step + 1}; "
                 + (f"the last good checkpoint is {kept}. " if kept else "no checkpoint had been saved yet. ")
-                + "Try a lower --learning-rate, or --dtype float32"
+                + "Try a lower --learning-rate or --dtype float32 in a new --out folder; --scores reuses a calibration"
             )
 
 

@@ -1,9 +1,10 @@
 """Keeping the pattern in a PEFT adapter that is saved by itself.
 
-A PEFT wrapper may be added after `patch`, so it cannot be wrapped. But it asks the model for its `state_dict` just
-before it writes each adapter's config, and that marks the config for one save.
+A PEFT wrapper may be added after `patch`, so it cannot be wrapped. Instead its adapter configs are marked whenever the
+patched model is patched, run or asked for its `state_dict`, and a marked config writes the pattern when it is saved.
 """
 
+import copy
 import functools
 import json
 from collections.abc import Callable
@@ -11,34 +12,52 @@ from pathlib import Path
 from typing import Any
 
 from .. import overrides
-from ..config import KEY, MODEL_TYPE
+from ..config import KEY
+from ..families import parents
 from ..pattern import Pattern, check_format
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "adapter_config.json"
+PEFT_TYPE = "load this sliding-window adapter with hf_swa.load(path)"
+
+
+def configs_of(module: Any) -> dict[str, Any]:
+    """LoRA keeps its configs on the model itself, and prompt tuning on the wrapper."""
+    return vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
+
+
+def mark(configs: dict[str, Any], model: Any, is_saving: bool = False) -> None:
+    """Bring the marks up to date with the model's pattern, or take them off if it has none."""
+    pattern = getattr(model.config, KEY, None)
+    section = {"format_version": FORMAT_VERSION, "pattern": pattern, "architecture": type(model).__name__}
+    for name, config in configs.items():
+        if "save_pretrained" in vars(config):
+            overrides.remove_all(config)
+        elif pattern:
+            configs[name] = copy.copy(config)  # the caller may use the same config for an unpatched model
+            if is_saving:  # PEFT already holds the original
+                overrides.install(config, "save_pretrained", functools.partial(_save, section, True))
+        if pattern:
+            overrides.install(configs[name], "save_pretrained", functools.partial(_save, section, False))
 
 
 def state_dict(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    unmark(model)
-    if pattern := getattr(model.config, KEY, None):
-        section = {"format_version": FORMAT_VERSION, "pattern": pattern, "architecture": type(model).__name__}
-        for config in vars(model).get("peft_config", {}).values():
-            overrides.install(config, "save_pretrained", functools.partial(_save, section))
+    wrappers = parents(model) if kwargs.get("prefix") == "base_model." else []
+    for holder in (model, *wrappers):
+        mark(configs_of(holder), model, is_saving=True)
     return original(*args, **kwargs)
 
 
-def unmark(model: Any) -> None:
-    for config in vars(model).get("peft_config", {}).values():
+def _save(
+    section: dict[str, Any], once: bool, config: Any, original: Callable[..., Any], folder: str, **kwargs: Any
+) -> None:
+    if once:
         overrides.remove_all(config)
-
-
-def _save(section: dict[str, Any], config: Any, original: Callable[..., Any], folder: str, **kwargs: Any) -> None:
-    overrides.remove_all(config)
     original(folder, **kwargs)
     path = Path(folder, CONFIG_FILE)
     data = json.loads(path.read_bytes())
     # Stock PEFT stops at the unknown type, instead of putting the adapter on a model with full attention.
-    data |= {KEY: {**section, "stock": {"peft_type": data["peft_type"]}}, "peft_type": MODEL_TYPE}
+    data |= {KEY: {**section, "stock": {"peft_type": data["peft_type"]}}, "peft_type": PEFT_TYPE}
     path.write_text(json.dumps(data, indent=2, sort_keys=True), encoding="utf-8")
 
 

@@ -14,7 +14,7 @@ from .comparison import Comparison
 from .job import Job
 from .recipes import with_recipe
 from .source import Source
-from .workspace import as_json, recorded_job, write_whole
+from .workspace import as_json, recorded_job
 
 Location = str | os.PathLike[str]
 
@@ -26,7 +26,7 @@ def convert(
 
     Returns the content of `results.json`; under `accelerate launch`, on the main process only.
     """
-    job = Job("convert", out, *with_recipe(model, recipe, options))
+    job = Job("convert", out, *with_recipe("convert", model, recipe, options))
     adaptation, comparison = Adaptation(job), Comparison(job, job.source)
     adaptation.run()
     if not job.processes.is_main:
@@ -34,16 +34,14 @@ def convert(
     saved = Source(job.workspace.out)
     settings = {"calibration_steps": job.calibration_steps, **adaptation.settings}
     results = comparison.run(lambda: patch(job.load(saved, exact=True), saved.pattern), settings)
-    write_whole(job.workspace.out / "README.md", model_card(results).encode())
+    job.workspace.write_once("README.md", model_card(results).encode())
     return results
 
 
 def calibrate_to_folder(model: Location, *, out: Location, **options: Any) -> Pattern:
     """Choose the full heads, and write `pattern.json` and `scores.json` to `out`."""
     job = Job("calibrate", out, model, options)
-    data = as_json(job.pattern.to_dict())
-    job.workspace.claim()
-    write_whole(Path(out, "pattern.json"), data)
+    job.workspace.write_once("pattern.json", as_json(job.pattern.to_dict()))
     return job.pattern
 
 
@@ -56,7 +54,7 @@ def patch_to_folder(model: Location, *, out: Location, **options: Any) -> Patter
 
 def train(model: Location | None = None, *, out: Location, recipe: Location | None = None, **options: Any) -> Pattern:
     """Adapt the model to a pattern with LoRA, and save it merged. `model` may be a recipe. Returns the pattern."""
-    job = Job("train", out, *with_recipe(model, recipe, options))
+    job = Job("train", out, *with_recipe("train", model, recipe, options))
     Adaptation(job).run()
     return job.pattern
 
@@ -65,7 +63,10 @@ def evaluate(model: Location, *, out: Location, **options: Any) -> Results:
     """Measure a model with and without a pattern, and write the report to `out`. Returns `results.json`."""
     job = Job("eval", out, model, options)
     made_by = recorded_job(Path(job.source.path)) if job.source.pattern else None
-    base = Source(name) if (name := job.options.base or (made_by and made_by["model"])) else job.source
+    name = job.options.base or (made_by and made_by["model"])
+    if name and Path(name).is_absolute() and not Path(name).exists():
+        raise InputError(f"the model to compare with is not at {name}; say where it is with --base")
+    base = Source(name) if name else job.source
     if base.tokenizer.get_vocab() != job.source.tokenizer.get_vocab():
         raise InputError(f"{base.path} has another tokenizer than {job.source.path}, so they cannot be compared")
     settings = {"before": "the same weights, unpatched" if base is job.source else base.name, "after": job.source.name}

@@ -9,11 +9,11 @@ from ..data.corpus import prose
 from ..errors import InputError
 from ..evaluation import summary
 from ..evaluation.measure import measure
-from ..evaluation.needle import DEPTHS, build_haystacks
+from ..evaluation.needle import DEPTHS, SHORT_STEM, STEM, build_haystacks
 from ..families import kv_heads
 from .job import Job
 from .source import Source
-from .workspace import as_json, write_whole
+from .workspace import as_json
 
 SECONDS = 200
 PASSES = 3.5  # forward passes over each length for one question in each cell: before, after and the controls
@@ -30,7 +30,16 @@ class Comparison:
         if not options.lengths:
             lengths[-1] = max(lengths[-1], min(2 * job.unaffected, source.context))
         job.check_length("the longest of lengths", lengths[-1])
-        self.lengths = [n for n in lengths if n and build_haystacks(source.tokenizer, [0], n, 16, options.seed)]
+        if base.context < lengths[-1]:
+            raise InputError(f"{base.path} takes only {base.context} tokens; choose shorter lengths")
+        if job.data and len(prose(job.data.held_out, source.tokenizer)) <= job.unaffected + 1:
+            raise InputError(f"the part of {options.data} that is held out for evaluation is shorter than the window")
+
+        def fits(length: int, stem: str) -> bool:
+            return length > 0 and bool(build_haystacks(source.tokenizer, [0], length, 16, options.seed, stem))
+
+        self.stem = STEM if fits(lengths[-1], STEM) else SHORT_STEM
+        self.lengths = [length for length in lengths if fits(length, self.stem)]
         if not self.lengths or (options.lengths and self.lengths != lengths):
             raise InputError(f"a length of {lengths[0]} tokens is too short to hold a needle and its question")
         self.harness = None
@@ -59,6 +68,7 @@ class Comparison:
                 **settings,
                 "text": "held-out text from --data" if job.data else "the unpatched model's own samples",
                 "lengths": self.lengths,
+                "needle": self.stem.format("PLACE").strip() + " NUMBER.",
                 "depths": list(DEPTHS),
                 "samples": samples,
                 "seed": options.seed,
@@ -70,7 +80,7 @@ class Comparison:
         }
         results["summary"] = summary.summarize(results)
         for name, data in {"results.json": as_json(results), **report_files(results)}.items():
-            write_whole(job.workspace.out / name, data)
+            job.workspace.write_once(name, data)
         return results
 
     def _environment(self) -> dict[str, str]:
@@ -84,7 +94,7 @@ class Comparison:
 
         def built_in() -> dict[str, Any]:
             text = prose(job.corpus(self.base).held_out, tokenizer).tolist()
-            grid = {n: build_haystacks(tokenizer, text, n, samples, job.options.seed) for n in self.lengths}
+            grid = {n: build_haystacks(tokenizer, text, n, samples, job.options.seed, self.stem) for n in self.lengths}
             return measure(load(), tokenizer, grid, text, job.unaffected, side)
 
         def tasks() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from .. import machine
 from ..adapt import calibration
@@ -22,14 +23,17 @@ from ..patching import make_pattern, patch
 from ..pattern import Pattern
 from .options import EVALUATING, TRAINING, Options
 from .source import Source
-from .workspace import Workspace, as_json, write_whole
+from .workspace import Workspace, as_json
 
 MOST_DEFAULT_STEPS = 400
 
 
 class Job:
     def __init__(self, command: str, out: str | os.PathLike[str], model: Any, given: dict[str, Any]) -> None:
+        self.command = command
         self.options = options = Options.of(command, given)
+        if options.seed >= 2**31:
+            raise InputError(f"seed must be below 2**31, got {options.seed}")
         self.processes = machine.Processes(options.device)
         if self.processes.count > 1 and command not in TRAINING:
             raise InputError(f"{command} runs in one process; only convert and train can use several")
@@ -40,12 +44,13 @@ class Job:
         self.unaffected = self.start.window + self.start.sinks
         calibration.check_has_effect(self.source.config, self.start)
         self.given_scores = Scores.read(options.scores, self.source.config, options.unit) if options.scores else None
-        self.train_length = options.train_length or min(max(4 * self.unaffected // 64 * 64, 256), self.source.context)
+        usual = max(min(8 * self.start.window, 8192), 4 * self.start.window, 2 * self.unaffected, 256)
+        self.train_length = options.train_length or min(usual, self.source.context)
         self.batch_size = options.batch_size or self.processes.count
         self.data = None
         if options.data is not None:
             tokens = (options.steps or MOST_DEFAULT_STEPS) * self.batch_size * self.train_length * (command in TRAINING)
-            data = Data(options.data, options.column, options.data_config, options.data_split)
+            data = Data(options.data, options.column, options.data_config, options.data_split, self.workspace.out)
             hold_out, chat = command in EVALUATING, options.objective == "chat"
             self.data = read_corpus(data, self.source.tokenizer, self.unaffected, tokens, hold_out, chat)
         self.workspace.check(self._identity(command))
@@ -80,11 +85,16 @@ class Job:
             return pattern, None
         if self.source.pattern and not flags:
             return self.source.pattern, None
-        if options.window is None:
+        own = self.source.pattern
+        window, sinks = (
+            options.window or (own and own.window),
+            own.sinks if own and options.sinks is None else options.sinks,
+        )
+        if window is None:
             raise InputError("give a window, as in --window 4096, or a --pattern")
         if budget and options.full_layers is not None:
             raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
-        start = make_pattern(config, options.window, options.sinks, options.full_layers)
+        start = make_pattern(config, window, sinks, options.full_layers)
         if options.full_layers is not None or not (calibrates or budget):
             return start, None
         return start, Budget(config, start, options.unit, options.full, options.kv_budget, options.kv_length)
@@ -124,7 +134,7 @@ class Job:
 
     @cached_property
     def calibration_steps(self) -> int:
-        if not (self.budget and self.budget.needs_scores) or self.given_scores:
+        if self.given_scores or not (self.budget and (self.budget.needs_scores or self.command == "calibrate")):
             return 0
         speed = self.machine["seconds_per_token"]
         return self.options.calibration_steps or calibration.default_steps(self.source.config, self.start, speed)
@@ -141,7 +151,7 @@ class Job:
             tokenizer, steps, seed = self.source.tokenizer, self.calibration_steps, self.options.seed
             text = prose(self.corpus().train, tokenizer)
             scores = calibration.score_heads(self.load(), tokenizer, budget, text, steps, seed).to_dict()
-            write_whole(self.workspace.out / "scores.json", as_json(scores))
+            self.workspace.write_once("scores.json", as_json(scores))
             return scores
 
         return budget.choose(Scores.from_dict(self.workspace.stage("scores", score)))
@@ -149,16 +159,25 @@ class Job:
     def save(self, change: Callable[[Any], Any] = lambda model: model) -> None:
         """Write the patched checkpoint, in the source's dtype."""
 
-        def write() -> bool:
+        def write() -> list[str]:
             model = patch(change(self.source.load(torch.device("cpu"), "auto")), self.pattern)
             staging = self.workspace.claim() / "checkpoint"
             shutil.rmtree(staging, ignore_errors=True)
+            # Published generation configs often break rules that Transformers checks only when saving.
+            generation, model.generation_config = model.generation_config, GenerationConfig()
             model.save_pretrained(staging)
+            generation.to_json_file(staging / "generation_config.json")
             self.source.tokenizer.save_pretrained(staging)
             # The config goes last: until it is there, the folder does not pass for a checkpoint.
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-                path.replace(self.workspace.out / path.name)
+            names = sorted((path.name for path in staging.iterdir()), key=lambda name: name == "config.json")
+            for name in names:
+                (staging / name).replace(self.workspace.out / name)
             staging.rmdir()
-            return True
+            return names
 
-        self.workspace.stage("saved", write)
+        if missing := [
+            name for name in self.workspace.stage("saved", write) if not (self.workspace.out / name).exists()
+        ]:
+            raise InputError(
+                f"{self.workspace.out} was finished, but has since lost {', '.join(missing)}; choose a new folder"
+            )

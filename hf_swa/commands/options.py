@@ -41,7 +41,7 @@ class Options:
 
     objective: str = _option(TRAINING, ("distill", "lm", "chat"), "what to train for (default: distill)", "distill")
     steps: int | None = _option(TRAINING, "int", f"LoRA steps; 0 skips training {AUTO}", least=0)
-    train_length: int | None = _option(TRAINING, "int", "tokens in a training sample (default: 4 windows)")
+    train_length: int | None = _option(TRAINING, "int", "tokens in a training sample (default: 4 to 8 windows)")
     batch_size: int | None = _option(TRAINING, "int", "samples in a step, over all processes (default: one each)")
     learning_rate: float = _option(TRAINING, "rate", "default: 5e-4", 5e-4)
     lora_rank: int = _option(TRAINING, "int", "default: 16", 16)

@@ -43,13 +43,15 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     return recipe
 
 
-def with_recipe(model: Any, recipe: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def with_recipe(command: str, model: Any, recipe: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model and the options to run with. What the caller gave overrides the recipe."""
     if recipe is None and is_recipe(model):
         model, recipe = None, model
     options = {} if recipe is None else read_recipe(recipe)
     given = {name: value for name, value in {**given, "model": model}.items() if value is not None}
     replaced = [*_HEADS, "kv_length"] if {"full", "full_layers", "pattern"} & set(given) else []
+    replaced += ["pattern"] if {"window", "sinks", *_HEADS} & set(given) else []
+    replaced += [option.name for option in fields(Options) if command not in option.metadata["commands"]]
     replaced += _HEADS if "kv_budget" in given else []
     replaced += ["window", "sinks"] if "pattern" in given else []
     replaced += ["column", "data_config", "data_split"] if "data" in given else []

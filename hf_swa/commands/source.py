@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import cached_file
 
+from ..checkpoint.adapters import CONFIG_FILE
 from ..config import saved_pattern
 from ..errors import InputError
 from ..families import family_of
@@ -24,19 +26,23 @@ class Source:
         self.on_hub = not Path(model).exists()
         self.path = os.fspath(model) if self.on_hub else str(Path(model).resolve())
         self.name = self.path if self.on_hub else Path(self.path).name  # what may be published
+        if Path(self.path, CONFIG_FILE).exists() and not Path(self.path, "config.json").exists():
+            raise InputError(f"{self.path} holds only an adapter; give the merged checkpoint")
         self.config = self._read(AutoConfig, "the model")
         family_of(self.config)
         self.pattern = saved_pattern(self.config)
         self.tokenizer = self._read(AutoTokenizer, "the tokenizer of")
         if len(self.tokenizer.encode("Is there a vocabulary?", add_special_tokens=False)) < 2:
             raise InputError(f"{self.path} has no tokenizer files; save the tokenizer there too")
+        if self.tokenizer.vocab_size > self.config.vocab_size:
+            raise InputError(f"the tokenizer of {self.path} has more tokens than the model's {self.config.vocab_size}")
 
     def _read(self, auto: Any, what: str, **options: Any) -> Any:
         try:
             return auto.from_pretrained(self.path, trust_remote_code=False, **options)
         except InputError:
             raise
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"cannot load {what} {self.path}: {error}") from error
 
     @property
@@ -58,8 +64,12 @@ class Source:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype
             )
-        model = unpatch(self._read(AutoModelForCausalLM, "the weights of", **options))
+        model, report = self._read(AutoModelForCausalLM, "the weights of", output_loading_info=True, **options)
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"{self.path} lacks {len(missing)} weights of a causal language model, such as {missing[0]}"
+            )
         for module in model.modules():  # on such CPUs bitsandbytes would repack the weights for inference alone
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
-        return model
+        return unpatch(model)

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 WORK = ".hf-swa"
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def _write_whole(path: Path, data: bytes) -> None:
     """A kill leaves either the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(data)
@@ -29,7 +29,10 @@ def recorded_job(folder: Path) -> dict[str, Any] | None:
     path = folder / WORK / "job.json"
     if not path.is_file():
         return None
-    data = json.loads(path.read_bytes())
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}); choose a new folder") from error
     check_format("output folder", data, FORMAT_VERSION, {"job"})
     return dict(data["job"])
 
@@ -59,8 +62,14 @@ class Workspace:
         """The folder for work in progress."""
         if not (self.work / "job.json").exists():
             self.work.mkdir(parents=True, exist_ok=True)
-            write_whole(self.work / "job.json", as_json({"format_version": FORMAT_VERSION, "job": self.job}))
+            _write_whole(self.work / "job.json", as_json({"format_version": FORMAT_VERSION, "job": self.job}))
         return self.work
+
+    def write_once(self, name: str, data: bytes) -> None:
+        """A file that is there already came from this same job, and may have been edited since."""
+        if not (self.out / name).exists():
+            self.claim()
+            _write_whole(self.out / name, data)
 
     def is_done(self, name: str) -> bool:
         return (self.work / f"{name}.json").exists()
@@ -70,5 +79,5 @@ class Workspace:
         path = self.work / f"{name}.json"
         if not self.is_done(name):
             result = as_json(compute())
-            write_whole(self.claim() / path.name, result)
+            _write_whole(self.claim() / path.name, result)
         return json.loads(path.read_bytes())

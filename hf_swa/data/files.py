@@ -22,14 +22,14 @@ class Data(NamedTuple):
     column: str | None = None  # by default "text", or else "messages"
     config: str | None = None
     split: str = "train"
+    exclude: Path | None = None  # a folder of our own output
 
     def items(self, max_characters: int, columns: tuple[str, ...] = ("text", "messages")) -> Iterator[Item]:
         path = Path(self.name)
         columns = (self.column,) if self.column else columns
         try:
             if path.exists():
-                files = sorted(p for p in path.rglob("*") if p.suffix.lower() in SUFFIXES) if path.is_dir() else [path]
-                for file in files:
+                for file in self._listing(path) if path.is_dir() else [path]:
                     yield from _file(file, columns, max_characters)
             elif path.suffix.lower() in SUFFIXES or self.name.startswith(("/", ".")):
                 raise InputError(f"there is no file {self.name}")
@@ -42,6 +42,14 @@ class Data(NamedTuple):
         except Exception as error:  # datasets and pyarrow have no common base class
             kind = self.name if path.exists() else f"{self.name} as a file or a Hub dataset"
             raise InputError(f"cannot read {kind}: {error}") from error
+
+    def _listing(self, folder: Path) -> list[Path]:
+        def is_data(path: Path) -> bool:
+            hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            ours = self.exclude and path.resolve().is_relative_to(self.exclude.resolve())
+            return path.suffix.lower() in SUFFIXES and not hidden and not ours
+
+        return sorted(filter(is_data, folder.rglob("*")))
 
 
 def _stream(path: str, **options: Any) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Packing documents into rows of one length. Position ids restart at each, which gives each its own sinks."""
 
 import random
+import warnings
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ class PackedSamples:
                 pieces.append(Document(ids[:length], replies[:length]))
         if not pieces:
             raise InputError(f"no conversation has an assistant's reply within its first {length} tokens")
+        if cut := sum(replies is not None and len(ids) > length for ids, replies in documents):
+            warnings.warn(
+                f"{cut} of {len(documents)} conversations are longer than train_length ({length} tokens) and lose "
+                "their end; those with no reply left teach nothing",
+                stacklevel=2,
+            )
         random.Random(seed).shuffle(pieces)
         self.rows: list[list[Document]] = []
         free: list[int] = []

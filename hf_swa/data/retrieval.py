@@ -4,7 +4,9 @@ Their wording and their kinds of value are kept apart from the needle grid's, wh
 """
 
 import random
+import re
 import string
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +50,9 @@ WORDINGS = (
     "We agreed on a {what} for {who}, namely",
 )
 QUESTIONS = ("What is the {what} for {who}?", "Tell me {who}'s {what}.", "Which {what} goes with {who}?")
+WORD = re.compile(r"[Ġ▁][^\W\d_]{4,}")  # a token that starts a word, in byte-level or SentencePiece spelling
+INVENTED = 0.5  # the share of recurring words that are swapped
+COMMONEST = 100  # tokens that never are
 SCORED = 256  # about this many tokens of a sample's text count in the loss
 
 
@@ -61,6 +66,7 @@ class RetrievalSamples:
     def __init__(self, tokenizer: Any, text: np.ndarray, length: int, window: int, reach: int, seed: int) -> None:
         self.tokenizer, self.text, self.seed = tokenizer, text, seed
         self.length, self.window, self.reach = length, window, reach
+        self.commonest = set(np.bincount(text).argsort(kind="stable")[-COMMONEST:].tolist())
         self.frames = [Frame.plain(tokenizer)] * 2 + ([Frame.chat(tokenizer)] if tokenizer.chat_template else [])
 
     def __getitem__(self, index: int) -> Sample:
@@ -75,8 +81,7 @@ class RetrievalSamples:
             ending += cue + value
             answers += [False] * (len(cue) - 1) + [True] * (len(value) - 1) + [False] * 2
         count = self.length - len(frame.opening) - len(ending) - sum(len(fact) for fact, _, _ in facts)
-        first = rng.randrange(len(self.text))
-        filler = self.text[(first + np.arange(max(count, 0))) % len(self.text)].tolist()
+        filler = self._prose(rng, max(count, 0))
         last_place = max(count - self.window, count // 4, 0)
         body, _ = insert(filler, [(rng.randint(min(4, last_place), last_place), fact) for fact, _, _ in facts])
         ids = (frame.opening + body + ending)[: self.length]
@@ -84,6 +89,20 @@ class RetrievalSamples:
         positions = self._positions(rng, len(frame.opening) + len(body), len(filler) - last_place)
         stride = -(-self.length // SCORED)
         return Sample(ids, positions, [i % stride == index % stride for i in range(self.length)], answers)
+
+    def _prose(self, rng: random.Random, count: int) -> list[int]:
+        """A stretch of the text, with some recurring words swapped for invented ones.
+
+        Real documents have names and terms that only their earlier mentions explain. A model's own samples have few.
+        """
+        ids = self.text[(rng.randrange(len(self.text)) + np.arange(count)) % len(self.text)].tolist()
+        recurring = [token for token, times in Counter(ids).items() if times > 1 and token not in self.commonest]
+        invented = {
+            token: encode(self.tokenizer, f" {_name(rng)}")
+            for token, piece in zip(recurring, self.tokenizer.convert_ids_to_tokens(recurring), strict=True)
+            if WORD.fullmatch(piece or "") and rng.random() < INVENTED
+        }
+        return [new for token in ids for new in invented.get(token, [token])][:count]
 
     def _facts(self, rng: random.Random, chat: bool, budget: int) -> list[tuple[list[int], list[int], list[int]]]:
         """(statement, cue, value) for as many facts as fit. Facts often differ only in whom they are about."""

@@ -1,7 +1,9 @@
 """Text for when the user brings none: the model's own samples."""
 
+import contextlib
 import itertools
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -43,6 +45,16 @@ class _Progress(StoppingCriteria):
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
+@contextlib.contextmanager
+def _only(model: Any, config: GenerationConfig) -> Iterator[None]:
+    """A config that is merely passed to `generate` would be filled up from the model's own."""
+    own, model.generation_config = model.generation_config, config
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
 def sample_corpus(model: Any, tokenizer: Any, unaffected: int, seconds_per_token: float, seed: int) -> Corpus:
     """A quarter of the documents is held out. `unaffected` is window + sinks, which the held-out text must exceed."""
     length = min(max(3 * unaffected, 256), LONGEST, model.config.max_position_embeddings - 1)
@@ -65,17 +77,14 @@ def sample_documents(model: Any, tokenizer: Any, count: int, length: int, seed: 
     }
     config = GenerationConfig(
         do_sample=True,
-        temperature=1.0,
         top_k=50,
-        top_p=1.0,
-        repetition_penalty=1.0,
         max_length=len(start) + length,
         suppress_tokens=sorted(special),
         pad_token_id=0,
     )
     documents = []
     total = sum(length - len(prompt) for prompt in encoded)
-    with torch.random.fork_rng(), tqdm(total=total, desc="Sampling text", unit="token") as bar:
+    with _only(model, config), torch.random.fork_rng(), tqdm(total=total, desc="Sampling text", unit="token") as bar:
         torch.manual_seed(seed)
         for first in range(0, count, BATCH):
             batch = encoded[first : first + BATCH]
@@ -83,7 +92,7 @@ def sample_documents(model: Any, tokenizer: Any, count: int, length: int, seed: 
             mask = torch.tensor([[0] * (width - len(ids)) + [1] * (len(start) + len(ids)) for ids in batch])
             ids = torch.tensor([[0] * (width - len(ids)) + start + ids for ids in batch])
             out = model.generate(
-                ids.to(model.device), config, attention_mask=mask.to(model.device), stopping_criteria=[_Progress(bar)]
+                ids.to(model.device), attention_mask=mask.to(model.device), stopping_criteria=[_Progress(bar)]
             )
             documents += [prompt + row[ids.shape[1] :] for prompt, row in zip(batch, out.tolist(), strict=True)]
     return documents

@@ -27,7 +27,8 @@ class Harness:
 
     def run(self, model: Any, tokenizer: Any, max_length: int, unaffected: int) -> dict[str, Any]:
         """Each task's metrics, with how many samples were longer than `unaffected` tokens, or were cut."""
-        wrapped = HFLM(model, tokenizer=tokenizer, max_length=max_length)
+        has_prefix = tokenizer.bos_token_id is not None or tokenizer.eos_token_id is not None
+        wrapped = HFLM(model, tokenizer=tokenizer, max_length=max_length, prefix_token_id=None if has_prefix else 0)
         output = simple_evaluate(
             wrapped,
             tasks=list(self.tasks),

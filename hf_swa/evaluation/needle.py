@@ -11,6 +11,7 @@ from ..data.prompts import Frame, encode, insert
 CONTROL_EVERY = 4
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 STEM = " The gate number in {} is"
+SHORT_STEM = " {}:"  # for a context too short for the sentence
 PLACES = "Lisbon Berlin Cairo Denver Geneva Havana Istanbul Kyoto Lagos Milan Naples Oxford Prague Seoul".split()
 
 
@@ -28,7 +29,13 @@ class Haystack(NamedTuple):
 
 
 def build_haystacks(
-    tokenizer: Any, text: list[int], length: int, count: int, seed: int, stem: str = STEM, depths: tuple[float, ...] = DEPTHS
+    tokenizer: Any,
+    text: list[int],
+    length: int,
+    count: int,
+    seed: int,
+    stem: str = STEM,
+    depths: tuple[float, ...] = DEPTHS,
 ) -> list[Haystack]:
     """`count` questions for each depth. With its longest question and answer, a haystack has `length` tokens.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 SIDES = ("before", "after")
-USABLE = 0.2  # below this accuracy the unpatched model cannot do the task, so a loss cannot be measured
+USABLE = 0.2  # if the unpatched model beats its control by less, it cannot do the task, and no loss can be measured
 Results = dict[str, Any]
 
 
@@ -29,7 +29,8 @@ def summarize(results: Results) -> dict[str, Any]:
         }
         summary["questions_beyond_window"] = len(far)
     before, after = (summary[side]["needle_beyond_window"] for side in SIDES)
-    summary["retained"] = after / before if before is not None and before >= USABLE else None
+    usable = before is not None and before - (summary["before"]["no_needle_control"] or 0) >= USABLE
+    summary["retained"] = after / before if usable else None
     return summary
 
 
@@ -42,8 +43,8 @@ def verdict(results: Results) -> list[str]:
         lines.append("No needle lay beyond the window, so the grid says nothing about what is lost.")
     elif summary["retained"] is None:
         lines.append(
-            f"The unpatched model finds only {before['needle_beyond_window']:.0%} of the needles beyond the window, "
-            "so the grid cannot show what the patch loses."
+            f"The unpatched model scores {before['needle_beyond_window']:.0%} beyond the window and "
+            f"{before['no_needle_control']:.0%} with no needle, so the grid cannot show what the patch loses."
         )
     else:
         lines.append(

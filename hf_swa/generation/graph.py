@@ -1,6 +1,8 @@
 """Replaying decode steps as a CUDA graph. A ring has a fixed shape, and full heads' storage grows in steps."""
 
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +24,16 @@ def can_capture(base: Any) -> bool:
     return base.device.type == "cuda" and in_one_place and not getattr(base.config, "num_experts_per_tok", None)
 
 
+@functools.lru_cache(32)
+def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    """Reused, as cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """`step` runs more than once, which is safe: it writes the same token to the same slot."""
     with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, graph = _side_stream(device, threading.get_ident()), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # compiles the kernels and fills the plan's memo, neither of which a capture allows

@@ -39,6 +39,8 @@ def prepare_cache(
 ) -> None:
     attachment = attachment_of(model.base_model)
     assert attachment is not None
+    if config.assistant_early_exit:
+        raise UnsupportedError("a patched model does not support assistant_early_exit")
     if config.cache_implementation not in (None, "dynamic"):
         raise UnsupportedError(
             f"a patched model has its own cache and cannot use cache_implementation={config.cache_implementation!r}"

@@ -46,7 +46,7 @@ def _tiles(q: Tensor, kernel: str) -> dict[str, int]:
     elif width > 128:
         choice = (32, 32, 4, 1)
     elif _has_large_shared_memory(q.device):
-        choice = {"forward": (128, 64, 8, 3), "queries": (128, 64, 8, 2), "keys": (64, 128, 8, 2)}[kernel]
+        choice = {"forward": (128, 64, 8, 3), "queries": (128, 32, 8, 3), "keys": (64, 128, 8, 2)}[kernel]
     else:
         choice = {"forward": (64, 64, 4, 2), "queries": (64, 32, 4, 2), "keys": (32, 64, 4, 2)}[kernel]
     return dict(zip(("BM", "BN", "num_warps", "num_stages"), choice, strict=True), D=q.shape[-1], BD=width)
@@ -81,31 +81,32 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, early: int, window: int, scale: float, *inputs: Any) -> Tensor:
         q = inputs[0]
         out, lse = _token_major(q), q.new_empty(q.shape[:4], dtype=torch.float32)
-        ctx.arguments = _arguments(inputs, out, early, window, scale)
+        ctx.rule = early, window, scale
         ctx.sinks = _sink_arguments(inputs[3], inputs[5])
         tiles = _tiles(q, "forward")
         grid = (q.shape[:3].numel() * triton.cdiv(q.shape[3], tiles["BM"]),)
         with torch.cuda.device_of(q):
-            span.forward[grid](*inputs, out, lse, **ctx.arguments, **ctx.sinks, **tiles)
+            span.forward[grid](*inputs, out, lse, **_arguments(inputs, out, *ctx.rule), **ctx.sinks, **tiles)
         ctx.save_for_backward(*inputs, out, lse)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sink_keys, *_, out, lse = saved = ctx.saved_tensors
-        if grad.stride() != out.stride():
-            grad = _token_major(q).copy_(grad)
+        *inputs, out, lse = ctx.saved_tensors  # offloading may have changed their strides
+        q, k, v, sink_keys, *_ = inputs
         dq, dk, dv, delta = _token_major(q), k.new_empty(k.shape), v.new_empty(v.shape), torch.empty_like(lse)
+        out, grad = (x if x.stride() == dq.stride() else _token_major(q).copy_(x) for x in (out, grad))
+        arguments = _arguments(tuple(inputs), out, *ctx.rule)
         tiles = _tiles(q, "queries")
         programs = (triton.cdiv(q.shape[3], tiles["BM"]), *q.shape[:3])
         shares = [None if sink_keys is None else lse.new_empty(*programs, *sink_keys.shape[2:]) for _ in range(2)]
         with torch.cuda.device_of(q):
             grid = (programs[0] * q.shape[:3].numel(),)
-            span.backward_queries[grid](*saved, grad, delta, dq, *shares, **ctx.arguments, **ctx.sinks, **tiles)
+            span.backward_queries[grid](*inputs, out, lse, grad, delta, dq, *shares, **arguments, **ctx.sinks, **tiles)
             tiles = _tiles(q, "keys")
             grid = (k.shape[:2].numel() * triton.cdiv(k.shape[2], tiles["BN"]),)
-            span.backward_keys[grid](q, k, v, lse, grad, delta, dk, dv, **ctx.arguments, **tiles)
+            span.backward_keys[grid](q, k, v, lse, grad, delta, dk, dv, **arguments, **tiles)
         dsinks = [None if share is None else share.sum((0, 3)).to(q.dtype) for share in shares]
         return None, None, None, dq, dk, dv, *dsinks, None, None
 
