@@ -26,7 +26,7 @@ PENALTY = 0.05
 
 def duo_scores(model: Any, tokenizer: Any, start: hf_swa.Pattern, steps: int) -> Scores:
     corpus = sample_corpus(model, tokenizer, start.window + start.sinks, seconds_per_token(model), 0)
-    samples = calibration.prepare(model, tokenizer, start, prose(corpus.train, tokenizer), 0)
+    samples = calibration.prepare(model, tokenizer, start, calibration.FOR_RETRIEVAL, prose(corpus.train, tokenizer), 0)
     gates = torch.ones(model.config.num_hidden_layers, kv_heads(model.config), requires_grad=True)
     optimizer = torch.optim.Adam([gates], lr=0.04)
     for step in tqdm(range(steps)):

@@ -4,5 +4,6 @@ model: openai-community/gpt2
 window: 128
 full: 0.25
 objective: distill
-steps: 200
-train_length: 512
+calibration_steps: 60
+steps: 60
+train_length: 1024

@@ -4,5 +4,5 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 window: 128
 full: 0.25
 objective: distill
-steps: 200
-train_length: 512
+steps: 140
+train_length: 1024

@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,10 +33,33 @@ from .losses import divergence
 from .passes import gated_plan, unpatched_plan
 
 SECONDS = 170
-PASSES = 4.0  # a step costs about this many forward passes
+PASSES = 5.0  # a step costs about this many forward passes
 LEARNING_RATE = 0.06
 LAST_SHARE = 0.08  # of the gates' sum, at the last step
-WEIGHTS = (1.0, 1.0, 1.0)  # of the answers' hidden states, the answers' distribution, and the text's distribution
+
+
+class Focus(NamedTuple):
+    """What a calibration favours. Heads that retrieve past a small window do so past any, so its samples are short."""
+
+    window: int
+    length: int
+    invented: float  # the share of recurring words that the samples swap for invented ones
+    weights: tuple[float, float, float]  # of the answers' hidden states, the answers' distribution, and the text's
+
+    def fitted(self, config: Any, start: Pattern) -> "Focus":
+        scale = min(max(start.window // 512, 1), 4)
+        length = min(self.length * scale + start.sinks // 8 * 8, config.max_position_embeddings)
+        return self._replace(window=min(self.window * scale, start.window), length=length)
+
+
+FOR_RETRIEVAL = Focus(48, 384, 0.0, (2.0, 1.0, 0.5))
+FOR_TEXT = Focus(96, 512, 0.5, (0.5, 0.5, 3.0))
+
+
+def choose_focus(budget: Budget, distills: bool = False) -> Focus:
+    """Distillation restores retrieval from few heads, but hardly perplexity. So heads to spare go to ordinary text."""
+    spare = distills and budget.count >= 0.2 * len(budget.choices)
+    return (FOR_TEXT if spare else FOR_RETRIEVAL).fitted(budget.config, budget.start)
 
 
 def calibrate(
@@ -79,9 +102,9 @@ def calibrate(
     if found is None and (budget.needs_scores or save_scores is not None):
         corpus = None if data is None else read_corpus(Data(os.fspath(data), column), tokenizer, unaffected, 0, False)
         with _borrowed(model):
-            speed = machine.seconds_per_token(top)
+            speed, focus = machine.seconds_per_token(top), choose_focus(budget)
             text = prose((corpus or sample_corpus(top, tokenizer, unaffected, speed, seed)).train, tokenizer)
-            found = score_heads(top, tokenizer, budget, text, steps or default_steps(top.config, start, speed), seed)
+            found = score_heads(top, tokenizer, budget, focus, text, steps or default_steps(focus, speed), seed)
     if found and save_scores is not None:
         Path(save_scores).write_text(json.dumps(found.to_dict()), encoding="utf-8")
     return budget.choose(found)
@@ -116,18 +139,8 @@ def reach(config: Any, pattern: Pattern) -> int:
     return min(max(32 * pattern.window, 4096), config.max_position_embeddings)
 
 
-def _scaled_down(config: Any, pattern: Pattern) -> tuple[Pattern, int]:
-    """A window and a sample length to calibrate with. Heads that retrieve past a small window do so past any."""
-    window = min(pattern.window, max(48, min(pattern.window // 8, 256)))
-    return Pattern(window, pattern.sinks), min(
-        max(8 * window, 384) + pattern.sinks // 8 * 8, config.max_position_embeddings
-    )
-
-
-def default_steps(config: Any, pattern: Pattern, seconds_per_token: float) -> int:
-    return machine.affordable(
-        SECONDS, PASSES * _scaled_down(config, pattern)[1] * seconds_per_token, least=40, most=200
-    )
+def default_steps(focus: Focus, seconds_per_token: float) -> int:
+    return machine.affordable(SECONDS, PASSES * focus.length * seconds_per_token, least=20, most=200)
 
 
 def _project(gates: Tensor, total: float) -> Tensor:
@@ -139,11 +152,12 @@ def _project(gates: Tensor, total: float) -> Tensor:
     return (gates - high).clamp(0, 1)
 
 
-def prepare(model: Any, tokenizer: Any, start: Pattern, text: np.ndarray, seed: int) -> RetrievalSamples:
+def prepare(model: Any, tokenizer: Any, start: Pattern, focus: Focus, text: np.ndarray, seed: int) -> RetrievalSamples:
     """Patch the model with the calibration's own window, and make samples for it."""
-    pattern, length = _scaled_down(model.config, start)
-    patch(model, pattern)
-    return RetrievalSamples(tokenizer, text, length, pattern.window, reach(model.config, start), seed)
+    patch(model, window=focus.window, sinks=start.sinks)
+    return RetrievalSamples(
+        tokenizer, text, focus.length, focus.window, reach(model.config, start), seed, focus.invented
+    )
 
 
 def hidden_states(model: Any, sample: Sample, gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -157,7 +171,7 @@ def hidden_states(model: Any, sample: Sample, gates: Tensor) -> tuple[Tensor, Te
     return student, teacher, torch.tensor(sample.scored), torch.tensor(sample.retrieved)
 
 
-def _loss(head: Any, student: Tensor, teacher: Tensor, scored: Tensor, retrieved: Tensor) -> Tensor:
+def _loss(focus: Focus, head: Any, student: Tensor, teacher: Tensor, scored: Tensor, retrieved: Tensor) -> Tensor:
     """The logarithms put the three errors on one scale, whatever the model."""
     text = scored & (retrieved.cumsum(0) == 0)
     errors = (
@@ -166,15 +180,17 @@ def _loss(head: Any, student: Tensor, teacher: Tensor, scored: Tensor, retrieved
         divergence(head, student[text], teacher[text]),
     )
     return torch.stack(
-        [weight * (error.abs() + 1e-4).log() for weight, error in zip(WEIGHTS, errors, strict=True)]
+        [weight * (error.abs() + 1e-4).log() for weight, error in zip(focus.weights, errors, strict=True)]
     ).sum()
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def score_heads(model: Any, tokenizer: Any, budget: Budget, text: np.ndarray, steps: int, seed: int) -> Scores:
+def score_heads(
+    model: Any, tokenizer: Any, budget: Budget, focus: Focus, text: np.ndarray, steps: int, seed: int
+) -> Scores:
     """Leaves the model patched."""
-    config, samples = model.config, prepare(model, tokenizer, budget.start, text, seed)
+    config, samples = model.config, prepare(model, tokenizer, budget.start, focus, text, seed)
     gates = torch.ones(len(budget.layers), kv_heads(config) if budget.unit == "head" else 1, requires_grad=True)
     optimizer, history = torch.optim.Adam([gates], lr=LEARNING_RATE), []
 
@@ -184,7 +200,7 @@ def score_heads(model: Any, tokenizer: Any, budget: Budget, text: np.ndarray, st
         return whole
 
     for step in tqdm(range(steps), desc="Calibrating", unit="step"):
-        loss = _loss(model.get_output_embeddings(), *hidden_states(model, samples[step], spread(gates)))
+        loss = _loss(focus, model.get_output_embeddings(), *hidden_states(model, samples[step], spread(gates)))
         (gradient,) = torch.autograd.grad(loss, gates)
         if not gradient.isfinite().all():
             raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")

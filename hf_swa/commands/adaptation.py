@@ -18,7 +18,7 @@ from ..patching import patch
 from .job import MOST_DEFAULT_STEPS, Job
 
 SECONDS = 400
-PASSES = 4.0  # a sample costs about this many forward passes
+PASSES = 5.0  # a sample costs about this many forward passes
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 

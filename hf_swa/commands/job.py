@@ -132,12 +132,16 @@ class Job:
             return self.data
         return Corpus(*([Document(np.array(ids)) for ids in part] for part in self.workspace.stage("samples", sample)))
 
+    def _focus(self, budget: Budget) -> calibration.Focus:
+        distills = self.command in TRAINING and self.options.objective == "distill" and self.options.steps != 0
+        return calibration.choose_focus(budget, distills)
+
     @cached_property
     def calibration_steps(self) -> int:
         if self.given_scores or not (self.budget and (self.budget.needs_scores or self.command == "calibrate")):
             return 0
         speed = self.machine["seconds_per_token"]
-        return self.options.calibration_steps or calibration.default_steps(self.source.config, self.start, speed)
+        return self.options.calibration_steps or calibration.default_steps(self._focus(self.budget), speed)
 
     @cached_property
     def pattern(self) -> Pattern:
@@ -150,7 +154,9 @@ class Job:
         def score() -> dict[str, Any]:
             tokenizer, steps, seed = self.source.tokenizer, self.calibration_steps, self.options.seed
             text = prose(self.corpus().train, tokenizer)
-            scores = calibration.score_heads(self.load(), tokenizer, budget, text, steps, seed).to_dict()
+            scores = calibration.score_heads(
+                self.load(), tokenizer, budget, self._focus(budget), text, steps, seed
+            ).to_dict()
             self.workspace.write_once("scores.json", as_json(scores))
             return scores
 

@@ -43,7 +43,7 @@ class Options:
     steps: int | None = _option(TRAINING, "int", f"LoRA steps; 0 skips training {AUTO}", least=0)
     train_length: int | None = _option(TRAINING, "int", "tokens in a training sample (default: 4 to 8 windows)")
     batch_size: int | None = _option(TRAINING, "int", "samples in a step, over all processes (default: one each)")
-    learning_rate: float = _option(TRAINING, "rate", "default: 5e-4", 5e-4)
+    learning_rate: float = _option(TRAINING, "rate", "default: 1e-3", 1e-3)
     lora_rank: int = _option(TRAINING, "int", "default: 16", 16)
     lora_targets: list[str] | None = _option(TRAINING, "strs", "modules to adapt (default: attention's projections)")
     gradient_checkpointing: bool | None = _option(TRAINING, "bool", "default: on for large models and long samples")

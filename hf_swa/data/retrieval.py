@@ -51,8 +51,7 @@ WORDINGS = (
 )
 QUESTIONS = ("What is the {what} for {who}?", "Tell me {who}'s {what}.", "Which {what} goes with {who}?")
 WORD = re.compile(r"[Ġ▁][^\W\d_]{4,}")  # a token that starts a word, in byte-level or SentencePiece spelling
-INVENTED = 0.5  # the share of recurring words that are swapped
-COMMONEST = 100  # tokens that never are
+COMMONEST = 100  # tokens that are never swapped for invented words
 SCORED = 256  # about this many tokens of a sample's text count in the loss
 
 
@@ -63,8 +62,10 @@ class RetrievalSamples:
     model long distances. Sample `i` depends only on the seed and on `i`.
     """
 
-    def __init__(self, tokenizer: Any, text: np.ndarray, length: int, window: int, reach: int, seed: int) -> None:
-        self.tokenizer, self.text, self.seed = tokenizer, text, seed
+    def __init__(
+        self, tokenizer: Any, text: np.ndarray, length: int, window: int, reach: int, seed: int, invented: float = 0.5
+    ) -> None:
+        self.tokenizer, self.text, self.seed, self.invented = tokenizer, text, seed, invented
         self.length, self.window, self.reach = length, window, reach
         self.commonest = set(np.bincount(text).argsort(kind="stable")[-COMMONEST:].tolist())
         self.frames = [Frame.plain(tokenizer)] * 2 + ([Frame.chat(tokenizer)] if tokenizer.chat_template else [])
@@ -91,7 +92,7 @@ class RetrievalSamples:
         return Sample(ids, positions, [i % stride == index % stride for i in range(self.length)], answers)
 
     def _prose(self, rng: random.Random, count: int) -> list[int]:
-        """A stretch of the text, with some recurring words swapped for invented ones.
+        """A stretch of the text, with the share `invented` of its recurring words swapped for invented ones.
 
         Real documents have names and terms that only their earlier mentions explain. A model's own samples have few.
         """
@@ -100,7 +101,7 @@ class RetrievalSamples:
         invented = {
             token: encode(self.tokenizer, f" {_name(rng)}")
             for token, piece in zip(recurring, self.tokenizer.convert_ids_to_tokens(recurring), strict=True)
-            if WORD.fullmatch(piece or "") and rng.random() < INVENTED
+            if WORD.fullmatch(piece or "") and rng.random() < self.invented
         }
         return [new for token in ids for new in invented.get(token, [token])][:count]
 
