@@ -5,6 +5,7 @@ The wording, seed and text here are used nowhere in calibration, training or the
 
 import argparse
 import json
+import random
 import re
 from pathlib import Path
 from statistics import mean
@@ -18,22 +19,40 @@ import hf_swa
 from hf_swa.adapt.budget import kv_bytes
 from hf_swa.commands.source import Source
 from hf_swa.data.prompts import encode
-from hf_swa.evaluation.needle import ask, build_haystacks
+from hf_swa.evaluation.needle import Haystack, build_haystacks
 from hf_swa.evaluation.perplexity import perplexity
 from hf_swa.families import kv_heads
 
 from .pages import RESULTS
 
 FILE = RESULTS / "quality.json"
-STEM, DEPTHS, SEED = " The parcel sent to {} carries label", (0.05, 0.23, 0.41, 0.59, 0.77), 4181
+STEM, DEPTHS, SEED = " The lucky number for {} is", (0.05, 0.23, 0.41, 0.59, 0.77), 4181
 SEGMENTS, UNAFFECTED = 8, 132
+
+
+@torch.no_grad()
+def ask_in_turn(model: Any, stack: Haystack, stop: list[int], rng: random.Random) -> list[dict[str, float]]:
+    """The questions follow the text in a random order, each followed by its right answer."""
+    ids, spans = list(stack.ids), []
+    for _, cue, answer, _ in rng.sample(stack.questions, len(stack.questions)):
+        spans.append(torch.arange(len(answer)) + len(ids + cue))
+        ids += cue + answer + stop
+    tokens, keep = torch.tensor(ids, device=model.device), len(ids) - len(stack.ids)
+    log_probs = model(tokens[None], logits_to_keep=keep).logits[0].float().log_softmax(-1)
+    scored = [(log_probs[span - 1 - len(stack.ids)], tokens[span, None]) for span in spans]
+    return [
+        {"correct": rows.argmax(-1, keepdim=True).equal(gold), "log_prob": rows.gather(1, gold).sum().item()}
+        for rows, gold in scored
+    ]
 
 
 def retrieval(model: Any, tokenizer: Any, path: Path, length: int, questions: int) -> dict[str, float]:
     text = encode(tokenizer, re.sub(r"\s+", " ", path.read_text(encoding="utf-8")))
-    haystacks = build_haystacks(tokenizer, text, length, questions // len(DEPTHS), SEED, STEM, DEPTHS)
-    records = [record for stack in tqdm(haystacks) for record in ask(model, stack.ids, stack.questions)]
-    assert min(record["distance"] for record in records) > UNAFFECTED
+    ending = (len(DEPTHS) - 1) * len(encode(tokenizer, STEM.format("Lisbon") + " 12345."))  # the other questions
+    haystacks = build_haystacks(tokenizer, text, length - ending - 8, questions // len(DEPTHS), SEED, STEM, DEPTHS)
+    assert min(question.distance for stack in haystacks for question in stack.questions) > UNAFFECTED
+    rng, stop = random.Random(SEED), encode(tokenizer, ".")
+    records = [record for stack in tqdm(haystacks) for record in ask_in_turn(model, stack, stop, rng)]
     figures = {key: float(mean(record[key] for record in records)) for key in ("correct", "log_prob")}
     if length <= 2048:  # pieces from all over the text
         starts = range(0, len(text) - length - 1, len(text) // SEGMENTS)[:SEGMENTS]

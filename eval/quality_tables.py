@@ -11,8 +11,8 @@ from . import pages
 MAIN = ("SmolLM2-135M-Instruct", "2048 tokens")
 ORDER = [
     "unpatched",
-    "hf-swa convert",
-    "hf-swa calibrate",
+    "calibrate + LoRA",
+    "calibrate alone",
     "DuoAttention's loss",
     "alternating layers",
     "window + sinks",
