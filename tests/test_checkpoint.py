@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,3 +146,15 @@ def test_patching_the_base_of_a_model_patches_the_model(tmp_path):
     assert hf_swa.get_pattern(hf_swa.load(tmp_path)).window == 9
     hf_swa.unpatch(model.model)
     assert torch.equal(model.generate(ids, max_new_tokens=3), before)
+
+
+def test_files_of_format_1_open_as_they_were_saved(monkeypatch):
+    """The files in tests/format_1 are never regenerated."""
+    monkeypatch.chdir(Path(__file__).parent / "format_1")
+    expected, ids = json.loads(Path("logits.json").read_text()), torch.arange(16)[None]
+    for name in ("checkpoint", "adapter"):
+        model = hf_swa.load(name)
+        assert hf_swa.get_pattern(model) == hf_swa.Pattern.read("pattern.json") == hf_swa.Pattern(3, 1, {0: [1]})
+        close(model(ids).logits[0, -1], torch.tensor(expected[name]))
+    chosen = hf_swa.calibrate(model, None, window=3, sinks=1, full=0.5, scores="scores.json")
+    assert chosen == hf_swa.get_pattern(model)

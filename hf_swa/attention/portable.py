@@ -10,12 +10,12 @@ from ..rotary import Turn
 from .base import Sinks
 
 
-def band_bias(block: int, window: int, repeats: int, like: Tensor) -> Tensor:
-    """[repeats * block, block + window - 1]: 0 where a block's query sees a key, else -inf."""
-    bias = like.new_full((block, block + window), -torch.inf)
+def band_bias(block: int, keys: int, window: int, repeats: int, like: Tensor) -> Tensor:
+    """[repeats * block, keys]: 0 where a block's query sees a key, else -inf."""
+    bias = like.new_full((block, keys + 1), -torch.inf)
     bias[:, :window] = 0
     # Reading rows one element short moves each row's band one key to the right.
-    return bias.flatten()[: block * (block + window - 1)].view(block, -1).repeat(repeats, 1)
+    return bias.flatten()[: block * keys].view(block, -1).repeat(repeats, 1)
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, mask: Tensor | None = None) -> Tensor:
@@ -62,17 +62,20 @@ class Portable:
         rows, groups, repeats, length, _ = q.shape
         blocks = -(-length // min(max(window // 4, 32), self.largest_block))
         block = -(-length // blocks)
+        spare = -(block + window - 1) % 16  # hidden keys that round a block's up to whole vectors, which is faster
+        keys = block + window - 1 + spare
 
-        def padded(x: Tensor) -> Tensor:
-            return F.pad(x, (0, 0, 0, blocks * block - length)) if blocks * block > length else x
+        def padded(x: Tensor, extra: int = 0) -> Tensor:
+            extra += blocks * block - length
+            return F.pad(x, (0, 0, 0, extra)) if extra else x
 
         def fold(x: Tensor) -> Tensor:
             x = padded(x).unflatten(3, (blocks, block)).transpose(2, 3)
             return x.reshape(rows * groups, blocks, repeats * block, -1)
 
-        k, v = (padded(x).flatten(0, 1).unfold(1, block + window - 1, block).mT for x in (k, v))
+        k, v = (padded(x, spare).flatten(0, 1).unfold(1, keys, block).mT for x in (k, v))
         scored = (fold(sinks.scores(q, scale)), sinks.values.flatten(0, 1)[:, None]) if sinks else None
-        out = self.blocks(fold(q), k, v, band_bias(block, window, repeats, q), scored, scale, dropout)
+        out = self.blocks(fold(q), k, v, band_bias(block, keys, window, repeats, q), scored, scale, dropout)
         out = out.unflatten(2, (repeats, block)).transpose(1, 2)
         return out.reshape(rows, groups, repeats, blocks * block, -1)[:, :, :, :length]
 

@@ -66,7 +66,7 @@ class Comparison:
             "pattern": job.pattern.to_dict(),
             "settings": {
                 **settings,
-                "text": "held-out text from --data" if job.data else "the unpatched model's own samples",
+                "text": "held-out text from --data" if job.data else summary.OWN_SAMPLES,
                 "lengths": self.lengths,
                 "needle": self.stem.format("PLACE").strip() + " NUMBER.",
                 "depths": list(DEPTHS),

@@ -79,12 +79,19 @@ def _file(path: Path, columns: tuple[str, ...], max_characters: int) -> Iterator
 def _column(rows: Iterator[dict[Any, Any]], columns: tuple[str, ...], where: str) -> Iterator[Item]:
     for number, row in enumerate(rows, 1):
         if None in row:
-            raise InputError(f"row {number} of {where} has more fields than its header; quote text that has commas")
+            raise InputError(
+                f"row {number} of {where} has more fields than its header; separate fields with commas, not "
+                "semicolons or tabs, and quote text that has commas"
+            )
         names = {key.strip().lower(): key for key in row} | {key: key for key in row}
         name = next((names.get(c) or names[c.lower()] for c in columns if c in names or c.lower() in names), None)
         if name is None:
             wanted = " or ".join(map(repr, columns))
-            raise InputError(f"{where} has no column {wanted}, only {list(row)}; choose one with --column")
+            raise InputError(
+                f"{where} has no column {wanted}, only {list(row)}; choose one with --column"
+                + " (a CSV must start with its header, and separate fields with commas)"
+                * where.lower().endswith(".csv")
+            )
         value = row[name] or ""
         if not isinstance(value, str) and not (isinstance(value, list) and all(map(_is_message, value))):
             raise InputError(

@@ -4,6 +4,7 @@ from statistics import mean
 from typing import Any
 
 FORMAT_VERSION = 1
+OWN_SAMPLES = "the unpatched model's own samples"
 SIDES = ("before", "after")
 USABLE = 0.2  # if the unpatched model beats its control by less, it cannot do the task, and no loss can be measured
 Results = dict[str, Any]
@@ -56,6 +57,8 @@ def verdict(results: Results) -> list[str]:
         f"{after['kv_bytes'] / before['kv_bytes']:.0%} of the memory. "
         f"Perplexity on {results['settings']['text']} changes by {after['perplexity'] / before['perplexity'] - 1:+.1%}."
     )
+    if results["settings"]["text"] == OWN_SAMPLES:
+        lines.append("Real documents lean more on distant text, so expect a larger change on them; --data measures it.")
     for task, values in results["after"]["tasks"].items():
         if values["samples"] and not values["longer_than_window"]:
             lines.append(f"Every sample of {task} fits in the window, so it says nothing about the window.")
