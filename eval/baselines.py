@@ -48,9 +48,7 @@ def main() -> None:
     source, start = Source(arguments.model), hf_swa.Pattern(arguments.window)
     model, config = source.load(torch.device("cuda" if torch.cuda.is_available() else "cpu"), "auto"), source.config
     scores = duo_scores(model, source.tokenizer, start, arguments.steps)
-    patterns = {
-        f"duo-{full}": Budget(config, start, "head", full, None, None).choose(scores) for full in (0.125, 0.25, 0.5)
-    }
+    patterns = {f"duo-{full}": Budget(config, start, "head", full, None, None).choose(scores) for full in (0.125, 0.25)}
     patterns["window"] = start
     patterns["alternating"] = make_pattern(config, start.window, full_layers=range(0, config.num_hidden_layers, 2))
     arguments.out.mkdir(parents=True, exist_ok=True)

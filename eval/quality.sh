@@ -8,9 +8,7 @@ small=HuggingFaceTB/SmolLM2-135M-Instruct large=HuggingFaceTB/SmolLM2-360M-Instr
 
 hf-swa convert $small --window 128 --full 0.25 --out "$work/convert-0.25"
 hf-swa calibrate $small --window 128 --out "$work/calibrate-0.25"
-for full in 0.125 0.5; do
-  hf-swa calibrate $small --window 128 --full $full --scores "$work/calibrate-0.25/scores.json" --out "$work/calibrate-$full"
-done
+hf-swa calibrate $small --window 128 --full 0.125 --scores "$work/calibrate-0.25/scores.json" --out "$work/calibrate-0.125"
 hf-swa train $small --window 128 --full 0.125 --scores "$work/calibrate-0.25/scores.json" --steps 140 --out "$work/convert-0.125"
 python -m eval.baselines $small "$work/baselines" --steps 120
 hf-swa train $large --window 128 --full 0.25 --calibration-steps 60 --steps 40 --out "$work/360m"
@@ -21,7 +19,7 @@ for options in "--length 2048" "--length 4096 --questions 100" "--length 8192 --
   measure $small unpatched $small $options
   for full in 0.25 0.125; do measure $small "calibrate + LoRA" "$work/convert-$full" $options; done
 done
-for full in 0.125 0.25 0.5; do
+for full in 0.125 0.25; do
   measure $small "calibrate alone" $small --pattern "$work/calibrate-$full/pattern.json"
   measure $small "DuoAttention's loss" $small --pattern "$work/baselines/duo-$full.json"
 done

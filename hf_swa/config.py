@@ -48,6 +48,13 @@ class PatchedConfig:
             data |= {**GUARDS, KEY: {"format_version": FORMAT_VERSION, "pattern": data[KEY], "stock": stock}}
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Reads a saved config too, as PEFT has it do when the base model is a patched checkpoint."""
+        if config_dict.get("model_type") == MODEL_TYPE:
+            return from_saved(config_dict, **kwargs)
+        return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self.model_type,), vars(self)  # type: ignore[attr-defined]
 

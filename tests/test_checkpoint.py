@@ -158,3 +158,15 @@ def test_files_of_format_1_open_as_they_were_saved(monkeypatch):
         close(model(ids).logits[0, -1], torch.tensor(expected[name]))
     chosen = hf_swa.calibrate(model, None, window=3, sinks=1, full=0.5, scores="scores.json")
     assert chosen == hf_swa.get_pattern(model)
+
+
+def test_an_adapter_on_a_patched_checkpoint_saves_and_loads(tmp_path):
+    pair()[0].save_pretrained(tmp_path / "base")
+    model, ids = (
+        get_peft_model(hf_swa.load(tmp_path / "base"), LoraConfig(init_lora_weights=False)),
+        tokens(1, 20).cpu(),
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = hf_swa.load(tmp_path / "adapter", is_trainable=True)
+    close(loaded(ids).logits, model(ids).logits)
+    assert any(weight.requires_grad for weight in loaded.parameters())
