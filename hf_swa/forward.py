@@ -25,7 +25,7 @@ PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 
 def head_forward(model: Any, forward: Callable[..., Any], /, **kwargs: Any) -> Any:
-    """Tell the base model when only the last positions' logits are wanted."""
+    """What needs the head: which logits are wanted, its adapters' marks, and its share of the linear layers."""
     if attachment_of(model.base_model) is None:
         return forward(**kwargs)
     if model.training and not torch.compiler.is_compiling():

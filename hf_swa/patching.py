@@ -78,7 +78,7 @@ def patch(
             f"context of {context}, so it changes nothing within that context",
             stacklevel=2,
         )
-    elif all(own is not None and own <= pattern.window for own in native_windows(config)):
+    elif all(map(pattern.leaves_alone, native_windows(config))):
         warnings.warn(f"every layer already has a window of at most {pattern.window}, so nothing changes", stacklevel=2)
 
     previous = attachment_of(base)

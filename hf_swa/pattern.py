@@ -90,6 +90,10 @@ class Pattern:
     def num_full_heads(self) -> int:
         return sum(map(len, self.full_heads.values()))
 
+    def leaves_alone(self, native_window: int | None) -> bool:
+        """Whether a layer with this window of its own stays as it is."""
+        return native_window is not None and native_window <= self.window
+
     def resolve(self, native_windows: list[int | None], kv_heads: int) -> Layers:
         """Group the heads of a model whose layers have these windows of their own."""
         for layer, heads in self.full_heads.items():
@@ -101,8 +105,7 @@ class Pattern:
                 )
         layers = []
         for layer, native in enumerate(native_windows):
-            left_alone = native is not None and native <= self.window
-            full = tuple(range(kv_heads)) if left_alone else self.full_heads.get(layer, ())
+            full = tuple(range(kv_heads)) if self.leaves_alone(native) else self.full_heads.get(layer, ())
             windowed = tuple(head for head in range(kv_heads) if head not in full)
             groups = HeadGroup(Rule(self.window, self.sinks), windowed), HeadGroup(Rule(native), full)
             layers.append(tuple(group for group in groups if group.heads))

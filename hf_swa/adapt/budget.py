@@ -71,8 +71,7 @@ class Budget:
         if (kv_budget is None) != (kv_length is None) or (kv_budget is not None and full is not None):
             raise InputError("give either full, or kv_budget together with kv_length")
         self.config, self.start, self.unit = config, start, unit
-        # A layer whose own window is no wider than ours is left alone, and so is not a choice.
-        self.layers = [layer for layer, own in enumerate(native_windows(config)) if own is None or own > start.window]
+        self.layers = [layer for layer, own in enumerate(native_windows(config)) if not start.leaves_alone(own)]
         every = tuple(range(kv_heads(config)))
         groups = [every] if unit == "layer" else [(head,) for head in every]
         self.choices = [(layer, heads) for layer in self.layers for heads in groups]

@@ -130,7 +130,7 @@ def check_has_effect(config: Any, pattern: Pattern) -> None:
             f"the model takes at most {context} tokens, so a window of {pattern.window} with {pattern.sinks} sinks "
             "changes nothing; choose a smaller window"
         )
-    if all(own is not None and own <= pattern.window for own in native_windows(config)):
+    if all(map(pattern.leaves_alone, native_windows(config))):
         raise InputError(f"every layer already has a window of at most {pattern.window}; choose a smaller window")
 
 

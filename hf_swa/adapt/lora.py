@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 
+from ..checkpoint.adapters import WEIGHTS_FILE
 from ..errors import InputError
 from ..families import family_of
 
@@ -26,7 +27,7 @@ def add_adapter(model: Any, rank: int, targets: list[str] | None) -> Any:
 
 def merge(adapted: Any, folder: Path) -> Any:
     """Load the adapter in `folder` into `adapted` and fold it in. Each sum is taken in float32 and rounded once."""
-    set_peft_model_state_dict(adapted, load_file(folder / "adapter_model.safetensors"))
+    set_peft_model_state_dict(adapted, load_file(folder / WEIGHTS_FILE))
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):
             base = layer.get_base_layer()

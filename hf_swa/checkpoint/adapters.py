@@ -18,6 +18,7 @@ from ..pattern import Pattern, check_format
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 PEFT_TYPE = "load this sliding-window adapter with hf_swa.load(path)"
 
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from .. import machine
 from ..adapt import calibration
+from ..checkpoint.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..data.corpus import prose
 from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
@@ -19,7 +20,6 @@ from .job import MOST_DEFAULT_STEPS, Job
 
 SECONDS = 400
 PASSES = 5.0  # a sample costs about this many forward passes
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class Adaptation:
@@ -76,9 +76,8 @@ class Adaptation:
         from ..adapt.trainer import Schedule, train_adapter
 
         job, options = self.job, self.job.options
-        job.processes.wait()  # all have looked at the folder before any writes to it
         is_saved = job.workspace.is_done("saved")
-        job.processes.wait()
+        job.processes.wait()  # all have looked at the folder before any writes to it
         folder = job.workspace.work / "training"
         with job.processes.main_first():
             pattern, steps = job.pattern, self.steps
@@ -104,7 +103,7 @@ class Adaptation:
             return
         if adapter:
             (job.workspace.out / "adapter").mkdir(exist_ok=True)
-            for name in ADAPTER_FILES:
+            for name in (CONFIG_FILE, WEIGHTS_FILE):
                 shutil.copyfile(adapter / name, job.workspace.out / "adapter" / name)
         job.save(lambda model: merge(self._add_adapter(model), adapter) if adapter else model)
         shutil.rmtree(folder, ignore_errors=True)

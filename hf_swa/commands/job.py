@@ -53,13 +53,13 @@ class Job:
             data = Data(options.data, options.column, options.data_config, options.data_split, self.workspace.out)
             hold_out, chat = command in EVALUATING, options.objective == "chat"
             self.data = read_corpus(data, self.source.tokenizer, self.unaffected, tokens, hold_out, chat)
-        self.workspace.check(self._identity(command))
+        self.workspace.check(self._identity())
 
-    def _identity(self, command: str) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         """Everything that the results depend on, with files by their content."""
         job = {field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)}
         return job | {
-            "command": command,
+            "command": self.command,
             "model": self.source.path,
             "model_version": self.source.fingerprint(),
             "window": self.start.window,
