@@ -18,9 +18,10 @@ from tqdm.auto import tqdm
 import hf_swa
 from hf_swa.adapt.budget import kv_bytes
 from hf_swa.commands.source import Source
-from hf_swa.data.prompts import encode
-from hf_swa.evaluation.needle import Haystack, build_haystacks
+from hf_swa.data.prompts import Frame, encode, insert
+from hf_swa.data.tasks import PLACES
 from hf_swa.evaluation.perplexity import perplexity
+from hf_swa.evaluation.reading import Reader
 from hf_swa.families import kv_heads
 
 from .pages import RESULTS
@@ -30,16 +31,36 @@ STEM, DEPTHS, SEED = " The lucky number for {} is", (0.05, 0.23, 0.41, 0.59, 0.7
 SEGMENTS, UNAFFECTED = 8, 132
 
 
+Fact = tuple[list[int], list[int]]  # its cue and its answer
+
+
+def haystack(tokenizer: Any, text: list[int], length: int, index: int) -> tuple[list[int], list[Fact]]:
+    """Prose with a fact at each depth, all beyond the window."""
+    rng, opening = random.Random(f"needle {SEED} {length} {index}"), Frame.plain(tokenizer).opening
+    first = rng.randrange(len(text))
+    facts = [
+        (encode(tokenizer, STEM.format(place)), encode(tokenizer, f" {rng.randrange(10**4, 10**5)}"))
+        for place in rng.sample(PLACES[:14], len(DEPTHS))
+    ]
+    needles = [cue + answer + encode(tokenizer, ".") for cue, answer in facts]
+    count = length - len(opening) - max(map(len, needles)) + 1 - sum(map(len, needles))
+    places = [(round(depth * count), needle) for depth, needle in zip(DEPTHS, needles, strict=True)]
+    assert count - places[-1][0] > UNAFFECTED
+    return opening + insert([text[(first + i) % len(text)] for i in range(count)], places)[0], facts
+
+
 @torch.no_grad()
-def ask_in_turn(model: Any, stack: Haystack, stop: list[int], rng: random.Random) -> list[dict[str, float]]:
+def ask_in_turn(
+    model: Any, text: list[int], facts: list[Fact], stop: list[int], rng: random.Random
+) -> list[dict[str, float]]:
     """The questions follow the text in a random order, each followed by its right answer."""
-    ids, spans = list(stack.ids), []
-    for _, cue, answer, _ in rng.sample(stack.questions, len(stack.questions)):
+    ids, spans = list(text), []
+    for cue, answer in rng.sample(facts, len(facts)):
         spans.append(torch.arange(len(answer)) + len(ids + cue))
         ids += cue + answer + stop
-    tokens, keep = torch.tensor(ids, device=model.device), len(ids) - len(stack.ids)
+    tokens, keep = torch.tensor(ids, device=model.device), len(ids) - len(text)
     log_probs = model(tokens[None], logits_to_keep=keep).logits[0].float().log_softmax(-1)
-    scored = [(log_probs[span - 1 - len(stack.ids)], tokens[span, None]) for span in spans]
+    scored = [(log_probs[span - 1 - len(text)], tokens[span, None]) for span in spans]
     return [
         {"correct": rows.argmax(-1, keepdim=True).equal(gold), "log_prob": rows.gather(1, gold).sum().item()}
         for rows, gold in scored
@@ -49,15 +70,14 @@ def ask_in_turn(model: Any, stack: Haystack, stop: list[int], rng: random.Random
 def retrieval(model: Any, tokenizer: Any, path: Path, length: int, questions: int) -> dict[str, float]:
     text = encode(tokenizer, re.sub(r"\s+", " ", path.read_text(encoding="utf-8")))
     ending = (len(DEPTHS) - 1) * len(encode(tokenizer, STEM.format("Lisbon") + " 12345."))  # the other questions
-    haystacks = build_haystacks(tokenizer, text, length - ending - 8, questions // len(DEPTHS), SEED, STEM, DEPTHS)
-    assert min(question.distance for stack in haystacks for question in stack.questions) > UNAFFECTED
+    haystacks = [haystack(tokenizer, text, length - ending - 8, index) for index in range(questions // len(DEPTHS))]
     rng, stop = random.Random(SEED), encode(tokenizer, ".")
-    records = [record for stack in tqdm(haystacks) for record in ask_in_turn(model, stack, stop, rng)]
+    records = [record for stack in tqdm(haystacks) for record in ask_in_turn(model, *stack, stop, rng)]
     figures = {key: float(mean(record[key] for record in records)) for key in ("correct", "log_prob")}
     if length <= 2048:  # pieces from all over the text
         starts = range(0, len(text) - length - 1, len(text) // SEGMENTS)[:SEGMENTS]
         spread = [token for start in starts for token in text[start : start + length + 1]]
-        figures["perplexity"] = perplexity(model, tokenizer, spread, length, UNAFFECTED, SEGMENTS)["value"]
+        figures["perplexity"] = perplexity(Reader(model), tokenizer, spread, length, UNAFFECTED, SEGMENTS)["value"]
     return {**figures, "questions": len(records)}
 
 

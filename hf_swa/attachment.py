@@ -22,6 +22,7 @@ class Attachment:
     pattern: Pattern
     layers: Layers
     family: Family
+    origin: dict[str, str] | None  # the Hub repository and commit that the weights were loaded from
     backend: str = "auto"
 
     def setting(self, base: Any, layers: Layers | None = None) -> Setting:

@@ -1,72 +1,151 @@
-"""The `hf-swa` command: argument parsing only."""
+"""The `hf-swa` command: argument parsing, and printing the result."""
 
 import argparse
 import dataclasses
+import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.utils import logging
-
-from . import __version__, commands
-from .commands.options import TRAINING, Options
+from . import __version__
+from .commands.options import ALL, TRAINING, Options
 from .commands.recipes import shipped
-from .errors import InputError
-from .evaluation.summary import as_text
+from .errors import InputError, QualityError
+from .text import columns, size
 
-COMMANDS: dict[str, tuple[Any, str]] = {
-    "convert": (commands.convert, "calibrate, patch, adapt with LoRA, save, and evaluate before and after"),
-    "calibrate": (commands.calibrate_to_folder, "choose the KV heads that keep full attention; writes pattern.json"),
-    "patch": (commands.patch_to_folder, "save the model with a pattern and unchanged weights"),
-    "train": (commands.train, "adapt the model to a pattern with LoRA, and save it merged"),
-    "eval": (commands.evaluate, "measure the model with and without a pattern; writes report.html"),
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each command's job, then its examples.
+COMMANDS = {
+    "convert": (
+        "calibrate, patch, adapt with LoRA, save, and evaluate before and after",
+        f"{SMALL} --window 128 --full 0.25 --out smol-swa",
+    ),
+    "inspect": (
+        "from the config alone: context, attended pairs, receptive field, KV bytes",
+        f"{SMALL} --window 512 --length 8192",
+    ),
+    "calibrate": (
+        "choose the KV heads that keep full attention; writes pattern.json",
+        "MODEL --window 512 --out heads",
+    ),
+    "patch": (
+        "save the model with a pattern and unchanged weights",
+        "MODEL --pattern heads/pattern.json --out patched",
+    ),
+    "train": (
+        "adapt the model to a pattern with LoRA, and save it merged",
+        "smollm2-distill --steps 100 --out trained",
+    ),
+    "eval": (
+        "measure how much context a model can use, with and without a pattern; writes report.html",
+        "smol-swa --data book.txt --out report",
+        "MODEL --window 512 --variants 1024 smol-swa --tasks lambada_openai --fail-under 0.9 --out report",
+    ),
+    "report": ("redraw the report from a results.json", "report/results.json --threshold ruler --out redrawn"),
+    "export": ("write a checkpoint as a stock architecture, where that is exact", "layers-swa --out stock"),
+    "publish": ("upload a checkpoint to the Hub, private unless asked", "smol-swa you/smol-swa --dry-run"),
 }
 KINDS: dict[str, dict[str, Any]] = {
     "int": {"type": int, "metavar": "N"},
     "share": {"type": float, "metavar": "SHARE"},
     "rate": {"type": float, "metavar": "RATE"},
-    "size": {"metavar": "SIZE"},
-    "str": {},
     "bool": {"action": argparse.BooleanOptionalAction},
     "ints": {"nargs": "+", "metavar": "N"},
     "strs": {"nargs": "+", "metavar": "NAME"},
+    "variants": {"nargs": "+", "metavar": "VARIANT"},
+    **{kind: {"metavar": kind.upper()} for kind in ("size", "text", "json", "threshold")},
+    "str": {},
 }
 
 
+def _examples(*names: str) -> str:
+    return "examples:\n" + "\n".join(f"  hf-swa {name} {line}" for name in names for line in COMMANDS[name][1:])
+
+
 def build_parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
     parser = argparse.ArgumentParser(
         prog="hf-swa",
         description="Give a Transformers model sliding-window attention, and see what that costs.",
-        epilog="example: hf-swa convert HuggingFaceTB/SmolLM2-135M-Instruct --window 128 --full 0.25 --out smol-swa",
+        epilog=_examples("inspect", "convert", "publish"),
+        **style,
     )
     parser.add_argument("--version", action="version", version=f"hf-swa {__version__}")
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, (_, text) in COMMANDS.items():
-        command = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (text, *_) in COMMANDS.items():
+        add = subparsers.add_parser(name, help=text, description=text, epilog=_examples(name), **style).add_argument
         if name in TRAINING:
-            command.add_argument("model", nargs="?", help="a Hub id or a folder, or a recipe")
-            command.add_argument("--recipe", help=f"a YAML file, or one of: {', '.join(shipped())}")
+            add("model", nargs="?", help="a Hub id or a folder, or a recipe")
+            add("--recipe", help=f"a YAML file, or one of: {', '.join(shipped())}")
+        elif name == "report":
+            add("results", help="a results.json, or a folder with one")
+        elif name == "publish":
+            add("folder", help="a checkpoint or an adapter")
+            add("repo", help="a Hub repository, as you/name")
+            add("--public", action="store_true", help="let anyone see it")
+            add("--dry-run", action="store_true", help="list what would be sent, and send nothing")
+            add("--results", metavar="DIR", help="the folder of an `hf-swa eval`, to write the card from")
         else:
-            command.add_argument("model", help="a Hub id or a folder")
-        command.add_argument("--out", required=True, metavar="DIR", help="a new folder, or one to resume")
+            add("model", help="a Hub id or a folder")
+        if name == "inspect":
+            add("--json", action="store_true", help="print JSON")
+        elif name != "publish":
+            add("--out", required=True, metavar="DIR", help="a new folder" + ", or one to resume" * (name in ALL))
         for option in dataclasses.fields(Options):
             if name in option.metadata["commands"]:
                 flag, kind = "--" + option.name.replace("_", "-"), option.metadata["kind"]
-                command.add_argument(flag, help=option.metadata["help"], **KINDS.get(kind, {"choices": kind}))
+                add(flag, help=option.metadata["help"], **KINDS.get(kind, {"choices": kind}))
     return parser
+
+
+def _run(command: str, arguments: dict[str, Any]) -> str:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()  # Transformers' own, for each load and save
+    if command == "inspect":
+        from .commands import inspection
+
+        as_json = arguments.pop("json")
+        facts = inspection.inspect(**arguments)
+        return json.dumps(facts, indent=1) if as_json else inspection.as_text(facts)
+    if command == "publish":
+        from .checkpoint.publishing import publish
+
+        upload = publish(**arguments)
+        notes = dict.fromkeys(upload.cleaned, "local paths or tokens removed")
+        files = columns([[name, size(count), notes.get(name, "")] for name, count in upload.files.items()])
+        where = f"{upload.url or upload.repo} ({'private' if upload.private else 'public'})"
+        return f"{files}\n\n" + (
+            f"Published to {where}" if upload.url else f"Nothing was sent. These would go to {where}"
+        )
+    written = f"Written to {arguments['out']}"
+    if command == "export":
+        from .checkpoint.export import export
+
+        text = "A stock {architecture}; logits differ by at most {largest_difference:.1e} after {tokens:,} tokens."
+        return f"{text.format(**export(**arguments))}\n{written}"
+    from .commands.stages import BY_NAME
+
+    result = BY_NAME[command](**arguments)
+    return "" if result is None else f"\n{_table(result) if isinstance(result, dict) else result}\n\n{written}"
+
+
+def _table(results: dict[str, Any]) -> str:
+    from .evaluation.summary import as_text
+
+    return as_text(results)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(argv))
-    logging.disable_progress_bar()  # Transformers' own, for each load and save
     try:
-        result = COMMANDS[arguments.pop("command")][0](**arguments)
-    except (InputError, FloatingPointError, OSError) as error:
+        print(_run(arguments.pop("command"), arguments))
+    except (InputError, QualityError, FloatingPointError, OSError) as error:
+        if isinstance(error, QualityError):
+            print(f"\n{_table(error.results)}\n")
         print(f"hf-swa: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("\nhf-swa: interrupted; the same command resumes", file=sys.stderr)
         return 130
-    if result is not None:
-        print(f"\n{as_text(result) if isinstance(result, dict) else result}\n\nWritten to {arguments['out']}")
     return 0

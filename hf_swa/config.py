@@ -3,18 +3,30 @@
 import copy
 import functools
 import json
+import os
+from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
 from .attention import IMPLEMENTATION
+from .checkpoint.registration import MODEL_TYPE
 from .errors import UnsupportedError
 from .families import FAMILIES
 from .pattern import Pattern, check_format
 
 FORMAT_VERSION = 1
 KEY = "hf_swa"
-MODEL_TYPE = "needs_import_hf_swa"
+BASE_KEY = "hf_swa_base"  # the Hub model that the checkpoint was made from, if it was
+STUB_FILE = "configuration_hf_swa.py"
+STUB = '''"""Loads this sliding-window checkpoint under trust_remote_code=True, through the installed hf_swa plugin."""
+
+import hf_swa
+
+
+class Config(hf_swa.CheckpointConfig):
+    pass
+'''
 # Auto classes stop at the unknown model type. A family's own class only warns about that, but stops at a field of
 # the wrong type, and quotes it.
 GUARDS = {
@@ -46,7 +58,13 @@ class PatchedConfig:
         if KEY in data:
             stock = {name: data[name] for name in GUARDS}
             data |= {**GUARDS, KEY: {"format_version": FORMAT_VERSION, "pattern": data[KEY], "stock": stock}}
+            data["auto_map"] = {"AutoConfig": STUB_FILE.replace(".py", ".Config")}
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        Path(save_directory, STUB_FILE).write_text(STUB, encoding="utf-8")
+        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -76,9 +94,11 @@ def patched_class(model_type: str) -> type:
     return made
 
 
-def with_pattern(config: Any, pattern: Pattern) -> Any:
+def with_pattern(config: Any, pattern: Pattern, origin: dict[str, str] | None) -> Any:
     """A patched copy. Models built from one config share it, so the original must not change."""
     config = copy.deepcopy(config)
+    if origin and not isinstance(config, PatchedConfig):
+        setattr(config, BASE_KEY, origin)
     config.__class__ = patched_class(config.model_type)
     setattr(config, KEY, pattern.to_dict())
     return config
@@ -88,6 +108,7 @@ def without_pattern(config: Any) -> Any:
     config = copy.deepcopy(config)
     config.__class__ = CONFIG_MAPPING[config.model_type]
     delattr(config, KEY)
+    vars(config).pop(BASE_KEY, None)
     return config
 
 
@@ -102,6 +123,7 @@ def from_saved(data: dict[str, Any], **kwargs: Any) -> Any:
     assert section is not None
     pattern = Pattern.from_dict(section["pattern"])
     data = {**data, **section["stock"], KEY: pattern.to_dict()}
+    data.pop("auto_map", None)
     if data["model_type"] not in FAMILIES:
         raise UnsupportedError(f"this hf_swa does not support the {data['model_type']!r} architecture; upgrade it")
     return patched_class(data["model_type"]).from_dict(data, **kwargs)  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .errors import InputError, UnsupportedError
+from .pattern import Pattern
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ FAMILIES = {
     "qwen3": Family(native_window=True, layer_types=True),
     "qwen3_moe": Family(native_window=True),
 }
+ENCODERS = ("bert", "roberta")
 
 
 def family_of(config: Any) -> Family:
@@ -59,6 +61,38 @@ def native_windows(config: Any) -> list[int | None]:
     if family.layer_types:
         return [window if kind == "sliding_attention" else None for kind in config.layer_types]
     return [window] * config.num_hidden_layers
+
+
+def has_rotary(config: Any) -> bool:
+    return config.model_type in FAMILIES and FAMILIES[config.model_type].rotary is not None
+
+
+def is_endless(config: Any, pattern: Pattern) -> bool:
+    """Whether a text may run on without end: no head sees all of it, and positions do not run out."""
+    layers = pattern.resolve(native_windows(config), kv_heads(config))
+    return all(rule.window for groups in layers for rule, _ in groups) and has_rotary(config)
+
+
+def rope_scaling(config: Any) -> dict[str, Any] | None:
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope  # some models have one for each kind of layer
+    return None if rope.get("rope_type", "default") == "default" else dict(rope)
+
+
+def contexts(config: Any) -> tuple[int | None, int | None]:
+    """The length that the config advertises, and the one that the model had before any RoPE scaling."""
+    text, scaling = config.get_text_config(), rope_scaling(config) or {}
+    stated = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "seq_length"))
+    if (advertised := next((length for length in stated if length and length > 0), None)) is None:
+        return None, None
+    if original := scaling.get("original_max_position_embeddings"):
+        return advertised, original
+    return advertised, int(advertised / (scaling["factor"] if scaling.get("rope_type") == "linear" else 1))
+
+
+def context_of(config: Any) -> int:
+    """The most tokens that the model takes."""
+    return contexts(config)[0] or 2**31
 
 
 def kv_heads(config: Any) -> int:

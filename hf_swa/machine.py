@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .errors import InputError
+from .families import context_of
 
 
 class Processes:
@@ -57,8 +58,8 @@ def choose_dtype(stored: torch.dtype | None, device: torch.device) -> str:
 
 def seconds_per_token(model: Any) -> float:
     """Of a forward pass."""
-    length = min(512 if model.device.type == "cpu" else 4096, model.config.max_position_embeddings)
-    ids = torch.arange(length, device=model.device)[None] % model.config.vocab_size
+    length = min(512 if model.device.type == "cpu" else 4096, context_of(model.config))
+    ids = torch.arange(length, device=model.device)[None] % model.config.get_text_config().vocab_size
     with torch.no_grad():
         return best_seconds(lambda: model.base_model(ids, use_cache=False)[0].sum().item(), 3) / length
 

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from . import overrides
 from .attachment import ATTRIBUTE, Attachment, attachment_of
 from .attention.backends import check_backend
-from .checkpoint import adapters
+from .checkpoint import adapters, saving
+from .checkpoint.origin import origin_of
 from .config import with_pattern, without_pattern
 from .errors import InputError, UnsupportedError
 from .families import family_of, kv_heads, native_windows, parents, transformers_models
@@ -82,12 +83,14 @@ def patch(
         warnings.warn(f"every layer already has a window of at most {pattern.window}, so nothing changes", stacklevel=2)
 
     previous = attachment_of(base)
-    _replace_config(whole, config, with_pattern(config, pattern))
-    vars(base)[ATTRIBUTE] = Attachment(pattern, layers, family, previous.backend if previous else "auto")
+    origin, backend = (previous.origin, previous.backend) if previous else (origin_of(top), "auto")
+    _replace_config(whole, config, with_pattern(config, pattern, origin))
+    vars(base)[ATTRIBUTE] = Attachment(pattern, layers, family, origin, backend)
     overrides.install(base, "forward", base_forward)
     for each in models:
         overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
         overrides.install(each, "state_dict", adapters.state_dict)
+        overrides.install(each, "save_pretrained", saving.save_pretrained)
         overrides.install(each, "_replicate_for_data_parallel", overrides.replicate)
     if top is not base and hasattr(type(top), "generate"):
         overrides.install(top, "forward", head_forward)

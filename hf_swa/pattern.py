@@ -1,6 +1,7 @@
 """What is windowed: the pattern that users choose, and the rule that each head then follows."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -28,6 +29,15 @@ class Rule(NamedTuple):
         """How many of `length` queries from token `start` on still see everything before them."""
         return length if self.window is None else min(max(self.window + self.sinks - start, 0), length)
 
+    def keys(self, tokens: int) -> int:
+        """How many keys the last of `tokens` queries sees."""
+        return self.early_queries(0, tokens)
+
+    def pairs(self, tokens: int) -> int:
+        """The (query, key) pairs of a document."""
+        most = self.keys(tokens)
+        return most * (most + 1) // 2 + (tokens - most) * most
+
 
 class HeadGroup(NamedTuple):
     """The KV heads of one layer that share a rule."""
@@ -37,6 +47,12 @@ class HeadGroup(NamedTuple):
 
 
 Layers = tuple[tuple[HeadGroup, ...], ...]
+
+
+def receptive_field(layers: Layers) -> int | None:
+    """How many of the latest tokens can affect an output, sinks aside. None if all can."""
+    widest = [max((rule.window or math.inf for rule, _ in groups), default=math.inf) for groups in layers]
+    return None if math.inf in widest else int(sum(widest)) - len(widest) + 1
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 def python(code, *arguments):
     return subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, check=True
+        [sys.executable, "-c", code, *map(str, arguments)], input="", capture_output=True, text=True, check=True
     ).stdout
 
 
@@ -62,16 +62,16 @@ for folder in Path(sys.argv[1]).iterdir():
                 errors.append(str(error).replace(str(folder), ""))
 import hf_swa
 model = transformers.AutoModelForCausalLM.from_pretrained(Path(sys.argv[1], "qwen3_moe"))
-print(json.dumps([errors, model(torch.arange(40)[None]).logits.tolist()]))
+print("\\n", json.dumps([errors, model(torch.arange(40)[None]).logits.tolist()]))
 """
 
 
 def test_a_new_process_fails_without_the_plugin_and_agrees_with_it(tmp_path):
     for family in FIXTURES:
         pair(family)[0].save_pretrained(tmp_path / family)
-    errors, logits = json.loads(python(NEW_PROCESS, tmp_path))
+    errors, logits = json.loads(python(NEW_PROCESS, tmp_path).splitlines()[-1])
     assert len(errors) == 4 * len(FIXTURES)
-    assert all("import_hf_swa" in error or "import hf_swa" in error for error in errors)
+    assert all("trust_remote_code=True" in error or "import hf_swa" in error for error in errors)
     close(torch.tensor(logits), pair("qwen3_moe")[0].cpu()(torch.arange(40)[None]).logits)
 
 

@@ -5,14 +5,13 @@ import shutil
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
 from hf_swa import cli
 from hf_swa.adapt import calibration, objectives
-from hf_swa.commands import comparison
+from hf_swa.evaluation import scoring
 
 from .models import close, tokens
 
@@ -30,6 +29,13 @@ def run(command, model, **options):
     return cli.main([command, str(model), *flags(**options)])
 
 
+def untimed(results):
+    """Without what differs from run to run."""
+    if isinstance(results, dict):
+        return {key: untimed(value) for key, value in results.items() if key not in ("cost", "name")}
+    return results
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
@@ -40,7 +46,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys, monkeypatch
     out = tmp_path / "out"
     assert run("convert", saved_model(family), out=out, **QUICK) == 0
     printed = capsys.readouterr()
-    assert all(word in printed.out for word in ("Before", "After", "Needle accuracy", "Perplexity", "3 of 12 KV heads"))
+    assert all(word in printed.out for word in ("Before", "After", "Needle grid", "Perplexity", "3 of 12 KV heads"))
     assert all(word in printed.err for word in ("Sampling", "Calibrating", "Training", "Needle grid"))
     results, ids = json.loads((out / "results.json").read_text()), tokens(1, 60).cpu()
     model = hf_swa.load(out)
@@ -52,7 +58,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys, monkeypatch
     close(hf_swa.load(out / "adapter")(ids).logits, model(ids).logits, 1e-4)
     untrained = hf_swa.patch(AutoModelForCausalLM.from_pretrained(saved_model(family)), hf_swa.get_pattern(model))
     assert (untrained(ids).logits - model(ids).logits).abs().max() > 1e-3
-    assert (out / "report.html").read_text().count("data:image/png") == 2
+    assert (out / "report.html").read_text().count("data:image/png") == 3
     for name in ("README.md", "report.html", "results.json", "config.json"):
         assert str(tmp_path.parent) not in (out / name).read_text()
 
@@ -66,9 +72,10 @@ def test_the_stages_alone_equal_convert_and_before_is_a_fresh_load(saved_model, 
     assert run("patch", model, out=tmp_path / "c", pattern=tmp_path / "a/pattern.json") == 0
     assert hf_swa.get_pattern(hf_swa.load(tmp_path / "b")).to_dict() == whole["pattern"]
     assert hf_swa.get_pattern(hf_swa.load(tmp_path / "c")) == hf_swa.Pattern.read(tmp_path / "a/pattern.json")
-    grid = {"samples": 2, "lengths": [96, 192], **shared}
+    grid = {"samples": 2, "needle_tasks": "multikey", "lengths": [96, 192], **shared}
     again = hf_swa.evaluate(tmp_path / "whole", out=tmp_path / "d", **grid)
     plain = hf_swa.evaluate(model, out=tmp_path / "e", window=16, **grid)
+    whole, again, plain = map(untimed, (whole, again, plain))
     assert whole["before"] == again["before"] == plain["before"]
     assert whole["after"] == again["after"] != plain["after"]
 
@@ -91,39 +98,14 @@ def test_an_interrupted_convert_resumes_to_the_same_result(saved_model, text_fil
 
     count(calibration, "score_heads", None)
     count(objectives, "self_distillation", 6)
-    count(comparison, "measure", 2)
+    count(scoring, "answer_logits", 4)
     out = tmp_path / "out"
     assert run("convert", saved_model(), out=out, **options) == 130
     (out / ".hf-swa/training/checkpoint-6").mkdir()  # as a kill in the midst of a save leaves it
     assert [run("convert", saved_model(), out=out, **options) for _ in range(3)] == [130, 0, 0]
-    assert [calls.count(name) for name in ("score_heads", "self_distillation", "measure")] == [1, 6 + 2, 3]
-    assert json.loads((out / "results.json").read_text()) == expected
+    assert [calls.count(name) for name in ("score_heads", "self_distillation", "answer_logits")] == [1, 6 + 2, 8 + 2]
+    assert untimed(json.loads((out / "results.json").read_text())) == untimed(expected)
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "straight/model.safetensors").read_bytes()
-
-
-def test_lm_eval_tasks_run_before_and_after(saved_model, text_file, tmp_path, capsys):
-    for name, question in (("tiny_long", "is the sun over a wide river today " * 3), ("tiny_short", "a")):
-        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"q": question, "a": a}) + "\n" for a in "xyz"))
-        task = {
-            "task": name,
-            "dataset_path": "json",
-            "dataset_kwargs": {"data_files": {"test": str(tmp_path / f"{name}.jsonl")}},
-            "test_split": "test",
-            "output_type": "loglikelihood",
-            "doc_to_text": "{{q}}",
-            "doc_to_target": " {{a}}",
-            "metric_list": [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}],
-        }
-        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(task))
-    options = {"window": 16, "samples": 1, "lengths": [96], "data": text_file, "include_path": tmp_path}
-    assert run("eval", saved_model(), out=tmp_path / "out", tasks=["tiny_long", "tiny_short"], **options) == 0
-    results = json.loads((tmp_path / "out/results.json").read_text())
-    before, after = results["before"]["tasks"], results["after"]["tasks"]
-    assert [after[name]["longer_than_window"] for name in ("tiny_long", "tiny_short")] == [3, 0]
-    long, short = ([side[name]["metrics"]["perplexity"]["value"] for side in (before, after)] for name in sorted(after))
-    assert short[0] == pytest.approx(short[1], rel=1e-4)
-    assert long[0] != pytest.approx(long[1], rel=1e-3)
-    assert "Every sample of tiny_short fits in the window" in capsys.readouterr().out
 
 
 def test_weights_keep_their_dtype_and_a_models_name_stays_text(saved_model, text_file, tmp_path):

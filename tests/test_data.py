@@ -8,12 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_swa.data import retrieval
+from hf_swa.data import retrieval, tasks
 from hf_swa.data.corpus import Document, read_corpus
 from hf_swa.data.files import Data
 from hf_swa.data.packing import PackedSamples
 from hf_swa.data.prompts import encode
-from hf_swa.evaluation import needle
 
 from .models import tiny_tokenizer
 
@@ -137,5 +136,5 @@ def test_retrieval_samples_ask_for_what_lies_beyond_the_window(index, sizes):
 def test_the_grid_shares_no_wording_or_kind_of_value_with_training():
     samples = retrieval.RetrievalSamples(TOKENIZER, np.array(encode(TOKENIZER, "~")), 1024, 128, 1024, 0)
     words = {word.strip(".~") for i in range(100) for word in TOKENIZER.decode(samples[i].input_ids).split()}
-    assert not words & {"gate", "number", *needle.PLACES}
+    assert not words & {"gate", "number", *tasks.PLACES}
     assert not any(word.isdecimal() and len(word) == 5 for word in words)

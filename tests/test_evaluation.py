@@ -1,4 +1,4 @@
-"""The needle grid and perplexity."""
+"""Scoring, perplexity, cost and statistics."""
 
 import math
 
@@ -6,69 +6,141 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
-from hf_swa.data.prompts import encode
-from hf_swa.evaluation.needle import DEPTHS, Question, ask, build_haystacks
-from hf_swa.evaluation.perplexity import perplexity
-from hf_swa.evaluation.summary import summarize
+from hf_swa.data.haystack import Item, Question
+from hf_swa.evaluation.cost import cost
+from hf_swa.evaluation.perplexity import by_position, perplexity
+from hf_swa.evaluation.reading import Reader
+from hf_swa.evaluation.results import interval, summarize
+from hf_swa.evaluation.scoring import answer_logits, grade
+from hf_swa.evaluation.summary import shortfalls
 
-from .models import DEVICE, pair, tiny, tiny_tokenizer, tokens
+from .models import DEVICE, HYBRID, VOCAB, close, pair, stock, tiny, tiny_tokenizer, tokens
 
 TOKENIZER = tiny_tokenizer()
-PROSE = encode(TOKENIZER, "~" * 50)
 pytestmark = pytest.mark.usefixtures("no_grad")
+MAMBA = AutoConfig.for_model("mamba", vocab_size=VOCAB, hidden_size=16, num_hidden_layers=1)
+MODELS = {
+    "stock": stock(),
+    "native window": tiny("mistral", sliding_window=6),
+    "patched": pair()[0],
+    "hybrid": pair(**HYBRID)[0],
+    "no KV cache": AutoModelForCausalLM.from_config(MAMBA).eval().to(DEVICE),
+}
 
 
-@given(st.integers(90, 900), st.integers(0, 99))
-def test_lengths_depths_distances_and_special_tokens_are_exact(length, seed):
-    haystacks = build_haystacks(TOKENIZER, PROSE, length, 2, seed)
-    assert haystacks == build_haystacks(TOKENIZER, PROSE, length, 2, seed)
-    assert [question.depth for stack in haystacks for question in stack.questions] == [*DEPTHS, *DEPTHS]
-    assert [question.depth for stack in haystacks if stack.control for question in stack.questions] == [*DEPTHS]
-    for ids, control, questions in haystacks:
-        assert len(ids) + max(len(q.cue + q.answer) for q in questions) == length
-        assert [i for i, token in enumerate(ids) if token in TOKENIZER.all_special_ids] == [0]
-        assert control in ([], [TOKENIZER.bos_token_id] + PROSE[:1] * (len(ids) - 1))
-        for depth, cue, answer, distance in questions:
-            end = len(ids + cue) - distance
-            assert ids[end - len(cue + answer) : end] == cue + answer
-            assert ids[:end].count(PROSE[0]) == round(depth * ids.count(PROSE[0]))
-
-
-@pytest.mark.parametrize("kind", ["stock", "native window", "patched"])
-def test_shared_prefix_scores_equal_one_plain_forward_each(kind):
-    model = {"stock": tiny(), "native window": tiny("mistral", sliding_window=6), "patched": pair()[0]}[kind]
-    ids, cue = tokens(60).tolist(), tokens(9, seed=1).tolist()
-    greedy = model.generate(torch.tensor([ids + cue], device=DEVICE), max_new_tokens=4)[0, -4:].tolist()
-    questions = [Question(0.0, cue, answer, 0) for answer in ([5, 6, 7], greedy, [*greedy[:3], greedy[3] ^ 1])]
-    records = ask(model, ids, questions)
-    assert [record["correct"] for record in records] == [False, True, False]
-    for record, (_, _, answer, _) in zip(records, questions, strict=True):
-        logits = model(torch.tensor([ids + cue + answer], device=DEVICE)).logits[0, -len(answer) - 1 : -1]
-        assert record["log_prob"] == pytest.approx(
-            logits.log_softmax(-1)[range(len(answer)), answer].sum().item(), abs=5e-3
+@given(st.sampled_from(list(MODELS)), st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), min_size=1, max_size=6))
+def test_shared_prefixes_give_the_logits_of_one_plain_forward_each(kind, changes):
+    model, trunk, questions = MODELS[kind], tokens(121).tolist(), []
+    for place, token in changes:
+        prompt = trunk[: 40 * place] + [token] + trunk[40 * place + 1 :]
+        questions.append(Question("needle", prompt, [5, 6, 7][token:], [], []))
+    found = dict(answer_logits(Reader(model), questions))
+    for index, (_, prompt, answer, *_) in enumerate(questions):
+        close(
+            found[index], model(torch.tensor([prompt + answer], device=DEVICE)).logits[0, -len(answer) - 1 : -1], 5e-3
         )
 
 
+def test_a_shared_text_is_read_once(monkeypatch):
+    monkeypatch.setattr("hf_swa.evaluation.reading.STEP", 64)
+    model, read, trunk = tiny(), [], tokens(400).tolist()
+    reader = Reader(model)
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
+    questions = [Question("needle", trunk[:at] + [0] + trunk[at:], [5], [], []) for at in (200, 398, 399, 400)]
+    found = dict(answer_logits(reader, questions))
+    assert sum(read) < 400 + 200 + 12
+    close(found[0][0], model(torch.tensor([questions[0].prompt], device=DEVICE)).logits[0, -1])
+
+
+def logits_for(*rankings):
+    logits = torch.zeros(len(rankings), len(TOKENIZER))
+    for row, ranking in zip(logits, rankings, strict=True):
+        row[list(ranking)] = 9.0 - torch.arange(len(ranking))
+    return logits
+
+
+def test_an_item_is_right_if_it_beats_every_wrong_token():
+    items = [Item(range(0, 1), 0.0, 9), Item(range(1, 3), 1.0, 2)]
+    ordered = Question("needle", [], [5, 6, 7], items, [])
+    logits = logits_for([6, 5], [6], [7])
+    assert [record["correct"] for record in grade(ordered, logits, None)] == [0, 1]
+    assert grade(ordered, logits, None)[1]["log_prob"] == pytest.approx(
+        2 * logits[1].log_softmax(0)[6].item(), abs=1e-3
+    )
+    unordered = ordered._replace(rivals=[(0, 6)])
+    assert [record["correct"] for record in grade(unordered, logits, None)] == [1, 1]
+    assert [record["correct"] for record in grade(unordered, logits_for([6, 8, 5], [6], [8]), None)] == [0, 0]
+
+
+@pytest.mark.parametrize(("reply", "invented"), [(" 99", True), (" un", False), ("n12", False)])
+def test_a_number_in_reply_to_an_absent_fact_is_an_invention(reply, invented):
+    answer, said = (TOKENIZER.encode(text, add_special_tokens=False) for text in (" 12", reply))
+    records = grade(Question("refusal", [], answer, [], []), logits_for(*([token] for token in said)), TOKENIZER)
+    assert records == [{"invented": invented}]
+
+
 def test_perplexity_equals_the_models_own_loss():
-    model, text = hf_swa.patch(tiny(initializer_range=0.1), window=4), tokens(700).tolist()
-    ids = torch.tensor([[1, *text[:300]], [1, *text[300:600]]], device=DEVICE)
-    labels = ids.masked_fill(torch.arange(301, device=DEVICE) <= 8, -100)
-    result = perplexity(model, TOKENIZER, text, 300, 8, 4)
-    assert result == {
+    model, text = hf_swa.patch(tiny(initializer_range=0.1), window=4), tokens(1500).tolist()
+    ids = torch.tensor([[1, *text[:700]], [1, *text[700:1400]]], device=DEVICE)
+    labels = ids.masked_fill(torch.arange(701, device=DEVICE) <= 8, -100)
+    assert perplexity(Reader(model), TOKENIZER, text, 700, 8, 4) == {
         "value": pytest.approx(math.exp(model(ids, labels=labels).loss), rel=1e-4),
-        "tokens": 584,
-        "length": 300,
+        "tokens": 1384,
+        "length": 700,
     }
+    points = by_position(Reader(model), TOKENIZER, text, 700)
+    losses = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
+    assert [point["position"] for point in points] == [256, 512, 700]
+    assert [p["perplexity"] for p in points] == pytest.approx([x.mean().exp().item() for x in losses.split(256)], 1e-4)
 
 
-@pytest.mark.parametrize(("before", "retained"), [([1, 1, 1, 0], 2 / 3), ([0, 0, 0, 0], None)])
-def test_retention_counts_only_needles_beyond_the_window(before, retained):
-    def side(far):
-        records = [{"distance": 8, "correct": hit, "log_prob": 0} for hit in far]
-        records.append({"distance": 7, "correct": 1, "log_prob": 0})
-        return {"needle": records, "control": [], "perplexity": {"value": 1}, "kv_bytes": 1}
+def test_cost_follows_the_real_cache():
+    full, windowed = ([cost(Reader(MODELS[kind]), [3] * n) for n in (1000, 2000)] for kind in ("stock", "patched"))
+    assert [each["kv_bytes"] for each in full] == [n * 3 * 4 * 8 * 2 * 4 for n in (1000, 2000)]
+    assert windowed[0]["kv_bytes"] == windowed[1]["kv_bytes"] < full[0]["kv_bytes"] / 50
+    assert full[1]["peak_bytes"] > full[0]["peak_bytes"] > full[0]["kv_bytes"]
+    assert windowed[1]["peak_bytes"] < full[1]["peak_bytes"] / 2
+    assert cost(Reader(MODELS["no KV cache"]), [3] * 20)["kv_bytes"] is None
 
-    summary = summarize({"pattern": {"window": 8}, "before": side(before), "after": side([1, 1, 0, 0])})
-    assert (summary["retained"], summary["questions_beyond_window"]) == (retained, 4)
+
+def test_the_interval_is_students_over_texts():
+    values = [0.3, -1.2, 0.8, 2.0, 0.1]
+    records = [{"length": 1, "sample": i, "x": x + noise} for i, x in enumerate(values) for noise in (-5, 5)]
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert interval(records, lambda record: record["x"]) == pytest.approx(
+        {"mean": (low + high) / 2, "margin": (high - low) / 2}, abs=1e-4
+    )
+
+
+def results(before, after, threshold=0.9, control=0):
+    """Each side as its accuracies at 100, 200 and 300 tokens, beyond the window."""
+
+    def side(accuracies, pattern):
+        cells = [{"length": 100 * (i + 1), "correct": value} for i, value in enumerate(accuracies)]
+        records = [cell | {"task": "t", "sample": 0, "depth": 0, "distance": 8, "log_prob": 0} for cell in cells]
+        others = {"perplexity": {"value": 1}, "kv_bytes": 1, "control": [{"task": "t", "correct": control}]}
+        return {"name": "it", "needle": records, "pattern": pattern, **others}
+
+    data = {"before": side(before, None), "after": side(after, {"window": 8}), "variants": []}
+    data["settings"] = {"needle_tasks": ["t"], "threshold": threshold}
+    return data | {"summary": summarize(data)}
+
+
+@pytest.mark.parametrize(
+    ("data", "effective", "retained", "passes"),
+    [
+        (results([0.8, 0.72, 0.48], [0.8, 0.3, 0.8]), [200, 100], 0.95, True),
+        (results([0.9, 0.9, 0.8], [0.85, 0.45, 0], "ruler"), [200, None], 0.5, False),
+        (results([0, 0, 0], [0, 0, 0]), [None, None], None, False),
+        (results([0.5] * 3, [0.5] * 3, control=0.4), [None, None], None, False),
+    ],
+)
+def test_effective_context_and_retention(data, effective, retained, passes):
+    task = data["summary"]["tasks"]["t"]
+    assert [side["effective_context"] for side in (task["before"], *task["variants"])] == effective
+    assert data["summary"]["retained"] == pytest.approx(retained)
+    assert (not shortfalls(data, 0.9)) == passes

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import overrides
+from ..attachment import attachment_of
 from ..config import KEY
 from ..families import parents
 from ..pattern import Pattern, check_format
+from .saving import staged
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "adapter_config.json"
@@ -31,15 +33,17 @@ def mark(configs: dict[str, Any], model: Any, is_saving: bool = False) -> None:
     """Bring the marks up to date with the model's pattern, or take them off if it has none."""
     pattern = getattr(model.config, KEY, None)
     section = {"format_version": FORMAT_VERSION, "pattern": pattern, "architecture": type(model).__name__}
+    attachment = attachment_of(model.base_model)
+    save = functools.partial(_save, section, attachment.origin if attachment else None)
     for name, config in configs.items():
         if "save_pretrained" in vars(config):
             overrides.remove_all(config)
         elif pattern:
             configs[name] = copy.copy(config)  # the caller may use the same config for an unpatched model
             if is_saving:  # PEFT already holds the original
-                overrides.install(config, "save_pretrained", functools.partial(_save, section, True))
+                overrides.install(config, "save_pretrained", functools.partial(save, True))
         if pattern:
-            overrides.install(configs[name], "save_pretrained", functools.partial(_save, section, False))
+            overrides.install(configs[name], "save_pretrained", functools.partial(save, False))
 
 
 def state_dict(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,16 +54,24 @@ def state_dict(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def _save(
-    section: dict[str, Any], once: bool, config: Any, original: Callable[..., Any], folder: str, **kwargs: Any
+    section: dict[str, Any],
+    origin: dict[str, str] | None,
+    once: bool,
+    config: Any,
+    original: Callable[..., Any],
+    folder: str,
+    **kwargs: Any,
 ) -> None:
     if once:
         overrides.remove_all(config)
-    original(folder, **kwargs)
-    path = Path(folder, CONFIG_FILE)
-    data = json.loads(path.read_bytes())
-    # Stock PEFT stops at the unknown type, instead of putting the adapter on a model with full attention.
-    data |= {KEY: {**section, "stock": {"peft_type": data["peft_type"]}}, "peft_type": PEFT_TYPE}
-    path.write_text(json.dumps(data, indent=2, sort_keys=True), encoding="utf-8")
+    with staged(Path(folder)) as staging:  # so that no config without the pattern is ever there
+        original(str(staging), **kwargs)
+        data = json.loads((staging / CONFIG_FILE).read_bytes())
+        if origin and origin["name"] == data["base_model_name_or_path"]:
+            data["revision"] = origin["revision"]
+        # Stock PEFT stops at the unknown type, instead of putting the adapter on a model with full attention.
+        data |= {KEY: {**section, "stock": {"peft_type": data["peft_type"]}}, "peft_type": PEFT_TYPE}
+        (staging / CONFIG_FILE).write_text(json.dumps(data, indent=2, sort_keys=True), encoding="utf-8")
 
 
 def from_saved(data: dict[str, Any]) -> tuple[Pattern, str, dict[str, Any]]:

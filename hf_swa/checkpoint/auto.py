@@ -3,9 +3,8 @@
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, PreTrainedConfig
 
-from ..config import MODEL_TYPE, from_saved, saved_pattern, without_pattern
+from ..config import BASE_KEY, saved_pattern, without_pattern
 from ..patching import patch
 
 AUTO_CLASSES = (
@@ -17,16 +16,6 @@ AUTO_CLASSES = (
 )
 
 
-class SavedConfig(PreTrainedConfig):
-    """Stands for our model type in AutoConfig, and hands over to the family's config."""
-
-    model_type = MODEL_TYPE
-
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        return from_saved(config_dict, **kwargs)
-
-
 class _Loader:
     """Stands for a model class in an Auto class: builds the stock model, then patches it."""
 
@@ -34,13 +23,20 @@ class _Loader:
 
     @classmethod
     def from_pretrained(cls, *args: Any, config: Any, **kwargs: Any) -> Any:
-        loaded = cls.stock.from_pretrained(*args, config=without_pattern(config), **kwargs)
-        patch(loaded[0] if isinstance(loaded, tuple) else loaded, saved_pattern(config))
+        loaded = cls.stock.from_pretrained(*args, config=without_pattern(config), **kwargs | {"use_safetensors": True})
+        _restore(loaded[0] if isinstance(loaded, tuple) else loaded, config)
         return loaded
 
     @classmethod
     def _from_config(cls, config: Any, **kwargs: Any) -> Any:
-        return patch(cls.stock._from_config(without_pattern(config), **kwargs), saved_pattern(config))
+        return _restore(cls.stock._from_config(without_pattern(config), **kwargs), config)
+
+
+def _restore(model: Any, saved: Any) -> Any:
+    fields = vars(patch(model, saved_pattern(saved)).config)
+    fields.pop(BASE_KEY, None)  # `patch` took the checkpoint for its own base
+    fields.update({BASE_KEY: vars(saved)[BASE_KEY]} if BASE_KEY in vars(saved) else {})
+    return model
 
 
 def register(patched_config: Any, stock_config: Any) -> None:
@@ -50,6 +46,3 @@ def register(patched_config: Any, stock_config: Any) -> None:
             auto.register(patched_config, type(stock.__name__, (_Loader,), {"stock": stock}))
     if tokenizer := transformers.TOKENIZER_MAPPING.get(stock_config, None):
         transformers.TOKENIZER_MAPPING.register(patched_config, tokenizer)
-
-
-AutoConfig.register(MODEL_TYPE, SavedConfig)

@@ -1,62 +1,81 @@
-"""The model card of a converted checkpoint."""
+"""The model card of a patched checkpoint."""
 
+import contextlib
 import html
 import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
 
+import jinja2
 import yaml
+from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_download
 
 from ..evaluation import summary
+from ..evaluation.results import Results
+from ..pattern import Pattern
 
-TEMPLATE = """\
----
-{metadata}---
-
-# {name}, with a sliding window
-
-{verdict}
-
-## Load it
-
-This checkpoint needs the `hf_swa` plugin for Transformers. Without it, loading stops with an error.
-
-```python
-import hf_swa
-
-model = hf_swa.load("path/to/this/checkpoint")
-```
-
-## Before and after
-
-| Measure | Before | After |
-|---|--:|--:|
-{rows}
-
-![Needle accuracy by length and depth; needles above the orange line lie beyond the window](needles.png)
-
-![Dark KV heads keep full attention](heads.png)
-
-`report.html` gives the method, and `results.json` every measurement.
-
-## Limits
-
-- A window does not lengthen what the model can recall. Beyond it, recall rests on the full-attention heads.
-- The grid tests recall of single facts, up to {longest:,} tokens. Measure your own task before you rely on it.
-- The base model's licence applies.
-"""
+PLACEHOLDER = "path/to/this/checkpoint"
 
 
-def _text(value: str) -> str:
+def licence_of(model: str | None) -> dict[str, Any] | None:
+    """The licence fields of a Hub model's or a folder's card, if it can be had."""
+    with contextlib.suppress(Exception):  # no card, no network, or a card that does not parse
+        path = Path(model, "README.md") if model and Path(model).exists() else hf_hub_download(model or "", "README.md")
+        data = ModelCard(Path(path).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
+        found = {key: data[key] for key in ("license", "license_name", "license_link") if data.get(key)}
+        if model and not str(found.get("license_link", "http")).startswith("http"):  # a file beside that card
+            link = found.pop("license_link")
+            found |= (
+                {} if Path(model).exists() else {"license_link": f"https://huggingface.co/{model}/blob/main/{link}"}
+            )
+        return found or None
+    return None
+
+
+def _text(value: Any) -> str:
     """Stays text in Markdown."""
-    return re.sub(r"([\\`*_\[\]|#!~$])", r"\\\1", html.escape(" ".join(value.split()), quote=False))
+    return re.sub(r"([\\`*_\[\]|#!~$])", r"\\\1", html.escape(" ".join(str(value).split()), quote=False))
 
 
-def model_card(results: summary.Results) -> str:
-    model = results["model"]
-    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["hf_swa", "sliding-window"]}
-    return TEMPLATE.format(
-        metadata=yaml.safe_dump(metadata | ({"base_model": model["name"]} if model["on_hub"] else {})),
-        name=_text(model["name"]),
-        verdict="\n".join(f"- {_text(line)}" for line in summary.verdict(results)),
-        rows="\n".join(f"| {' | '.join(map(_text, row))} |" for row in summary.table(results)),
-        longest=results["settings"]["lengths"][-1],
+def _scores(results: Results) -> list[EvalResult]:
+    def result(dataset: str, metric: str, value: float) -> EvalResult:
+        return EvalResult("text-generation", re.sub(r"[^\w.-]", "_", dataset), dataset, metric, round(value, 4))
+
+    scores = [
+        result(f"hf_swa {name} beyond the window", "accuracy", accuracy["mean"])
+        for name, task in results["summary"]["tasks"].items()
+        if (accuracy := task["variants"][0]["beyond_window"]["accuracy"])
+    ]
+    for task, values in results["after"]["tasks"].items():
+        scores += [result(task, name, metric["value"]) for name, metric in values["metrics"].items()]
+    return scores
+
+
+def model_card(
+    pattern: Pattern, base: dict[str, Any], results: Results | None, head: str = "CausalLM", is_adapter: bool = False
+) -> str:
+    """`base` has the base model's `name`, `on_hub` and `license`; `results` may know them better."""
+    base = results["model"] if results and (results["model"]["on_hub"] or not base["on_hub"]) else base
+    generates = head.endswith(("CausalLM", "LMHeadModel"))
+    metadata = ModelCardData(
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation" if generates else None,
+        tags=["hf_swa", "sliding-window"],
+        base_model=base["name"] if base["on_hub"] else None,
+        model_name=f"{base['name'].split('/')[-1]}-swa",
+        eval_results=(results and _scores(results)) or None,
+        **base["license"] or {},
+    )
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["text"] = _text
+    return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8")).render(
+        metadata=yaml.safe_dump(metadata.to_dict(), sort_keys=False),
+        base=base,
+        pattern=pattern,
+        path=PLACEHOLDER,
+        auto=generates and not is_adapter,
+        results=results,
+        verdict=results and summary.verdict(results),
+        tables=results and summary.tables(results),
     )

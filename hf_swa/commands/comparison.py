@@ -1,22 +1,37 @@
-"""The evaluation stage of a job: the same questions, before and after."""
+"""The evaluation stage of a job: the same questions for the unpatched model and for each variant."""
 
+import functools
+import gc
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from .. import machine
+from tqdm.auto import tqdm
+
+from .. import __version__, machine
+from ..checkpoint.card import licence_of
 from ..data.corpus import prose
+from ..data.tasks import TASKS, USER_TASKS
 from ..errors import InputError
-from ..evaluation import summary
-from ..evaluation.measure import measure
-from ..evaluation.needle import DEPTHS, SHORT_STEM, STEM, build_haystacks
-from ..families import kv_heads
+from ..evaluation.cost import cost
+from ..evaluation.grid import KINDS, Grid
+from ..evaluation.perplexity import by_position, perplexity
+from ..evaluation.reading import Reader
+from ..evaluation.report import report_files
+from ..evaluation.results import FORMAT_VERSION, OWN_SAMPLES, Results, read_results, summarize
+from ..families import contexts, has_rotary, is_endless, kv_heads
+from ..patching import patch
+from ..pattern import Pattern
 from .job import Job
+from .questions import design_of, task_names
+from .request import Variant
 from .source import Source
 from .workspace import as_json
 
-SECONDS = 200
-PASSES = 3.5  # forward passes over each length for one question in each cell: before, after and the controls
+SECONDS = {"convert": 200, "eval": 600}
+SHORT_CONTEXT = 1024  # with only longer lengths, the unpatched model is measured here too, to set the threshold
+LONGEST, SEGMENTS = 2**22, 4
+HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
 
 class Comparison:
@@ -24,81 +39,187 @@ class Comparison:
 
     def __init__(self, job: Job, base: Source) -> None:
         self.job, self.base = job, base
-        options, source = job.options, job.source
+        options, tokenizer = job.options, base.tokenizer
+        sources = [base, job.source, *(variant.source for variant in job.variants)]
+        if other := next((each for each in sources if each.tokenizer.get_vocab() != tokenizer.get_vocab()), None):
+            raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
+        if options.apply_chat_template and not tokenizer.chat_template:
+            raise InputError(f"apply_chat_template needs a chat template, and {base.name} has none")
+        self.context = context = min(source.context for source in sources)
         unit = max(job.start.window, 64)
-        lengths = options.lengths or sorted({min(unit * times, source.context) for times in (2, 4, 8, 16)})
+        self.lengths = options.lengths or sorted({min(unit * times, context) for times in (2, 4, 8, 16)})
         if not options.lengths:
-            lengths[-1] = max(lengths[-1], min(2 * job.unaffected, source.context))
-        job.check_length("the longest of lengths", lengths[-1])
-        if base.context < lengths[-1]:
-            raise InputError(f"{base.path} takes only {base.context} tokens; choose shorter lengths")
-        if job.data and len(prose(job.data.held_out, source.tokenizer)) <= job.unaffected + 1:
+            self.lengths[-1] = max(self.lengths[-1], min(2 * job.unaffected, context))
+        if self.lengths[-1] > LONGEST:
+            raise InputError(f"lengths must be at most {LONGEST:,}, got {self.lengths[-1]:,}")
+        self.longest = max((length for length in self.lengths if length <= context), default=self.lengths[0])
+        job.check_length("the longest of lengths", self.longest, context)
+        self.design = design_of(options, tokenizer, job.start.window, job.cases)
+        self.tasks = task_names(options, self.design, job.command)
+        self.chat = bool(tokenizer.chat_template) and options.apply_chat_template is not False
+        self.grid = Grid(tokenizer, self.design, self.chat, options.seed, self.lengths[0])
+        if not self.grid.fits("multikey", self.lengths[0] if options.lengths else self.longest):
+            raise InputError(f"a length of {self.lengths[0]} tokens is too short to hold a needle and its question")
+        if not self.grid.fits(self.tasks[0], self.longest) and self.tasks[0] in USER_TASKS:
+            raise InputError(f"your {self.tasks[0]} cannot fit in {self.longest} tokens; give longer --lengths")
+        held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
+        if job.data and held_out <= job.unaffected + 1:
             raise InputError(f"the part of {options.data} that is held out for evaluation is shorter than the window")
-
-        def fits(length: int, stem: str) -> bool:
-            return length > 0 and bool(build_haystacks(source.tokenizer, [0], length, 16, options.seed, stem))
-
-        self.stem = STEM if fits(lengths[-1], STEM) else SHORT_STEM
-        self.lengths = [length for length in lengths if fits(length, self.stem)]
-        if not self.lengths or (options.lengths and self.lengths != lengths):
-            raise InputError(f"a length of {lengths[0]} tokens is too short to hold a needle and its question")
-        self.harness = None
+        if (options.stream_length or 0) > held_out:
+            raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
+        self.max_length = options.max_length or min(max(self.longest, 8192), context)
+        if self.max_length > context:
+            raise InputError(f"max_length must be within the model's context ({context}), got {self.max_length}")
         if options.tasks:
             from ..evaluation.harness import Harness
 
-            self.harness = Harness(options.tasks, options.include_path, options.limit, options.num_fewshot)
+            self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
 
-    def run(self, load_after: Callable[[], Any], settings: dict[str, Any]) -> summary.Results:
-        """Measure both sides, and write the results and the report."""
-        from ..evaluation.report import report_files
-
-        job, options, config = self.job, self.job.options, self.job.source.config
-        each = PASSES * sum(self.lengths) * job.machine["seconds_per_token"]
-        samples = options.samples or machine.affordable(SECONDS, each, least=4, most=16)
-        results = {
-            "format_version": summary.FORMAT_VERSION,
-            "model": {
-                "name": self.base.name,
-                "on_hub": self.base.on_hub,
-                "layers": config.num_hidden_layers,
-                "kv_heads": kv_heads(config),
-            },
-            "pattern": job.pattern.to_dict(),
-            "settings": {
-                **settings,
-                "text": "held-out text from --data" if job.data else summary.OWN_SAMPLES,
-                "lengths": self.lengths,
-                "needle": self.stem.format("PLACE").strip() + " NUMBER.",
-                "depths": list(DEPTHS),
-                "samples": samples,
-                "seed": options.seed,
-                "dtype": job.machine["dtype"],
-            },
-            "environment": job.workspace.stage("environment", self._environment),
-            "before": self._side("before", lambda: job.load(self.base, exact=True), samples),
-            "after": self._side("after", load_after, samples),
-        }
-        results["summary"] = summary.summarize(results)
-        for name, data in {"results.json": as_json(results), **report_files(results)}.items():
+    def run(self, variants: list[Variant], settings: dict[str, Any]) -> Results:
+        """Measure every side, and write the results and the report."""
+        job, before = self.job, Variant(self.base.name, self.base, None)
+        if not (job.workspace.out / "results.json").exists():
+            variants = _with_distinct_names(variants)
+            self.samples = job.options.samples or self._affordable_samples(1 + len(variants))
+            sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
+            results = {
+                "format_version": FORMAT_VERSION,
+                "model": job.workspace.stage("model", self._model),
+                "pattern": sides[1]["pattern"] if variants else None,
+                "settings": settings | self._settings(),
+                "environment": job.workspace.stage("environment", self._environment),
+                "before": sides[0],
+                "after": sides[1] if variants else None,
+                "variants": sides[2:],
+                "by_position": self._curves(before, variants),
+            }
+            job.workspace.write_once("results.json", as_json(results | {"summary": summarize(results)}))
+        results = read_results(job.workspace.out)
+        for name, data in report_files(results).items():
             job.workspace.write_once(name, data)
         return results
 
-    def _environment(self) -> dict[str, str]:
-        from .. import __version__
+    def _affordable_samples(self, sides: int) -> int:
+        passes = sides * sum((TASKS | USER_TASKS)[task].passes for task in self.tasks)
+        each = passes * sum(self.lengths) * self.job.machine["seconds_per_token"]
+        return machine.affordable(SECONDS[self.job.command], each, least=4, most=16)
 
+    def _model(self) -> dict[str, Any]:
+        base, config = self.base, self.base.config.get_text_config()
+        return {
+            "name": base.name,
+            "on_hub": base.on_hub,
+            "revision": base.fingerprint() if base.on_hub else None,
+            "license": licence_of(base.path),
+            "layers": getattr(config, "num_hidden_layers", None),
+            "kv_heads": kv_heads(config) if hasattr(config, "num_attention_heads") else None,
+            **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        options, design = self.job.options, self.design
+        harness = {name: getattr(options, name) for name in (*HARNESS_OPTIONS, "task_metadata") if options.tasks}
+        return harness | {
+            "text": "held-out text from --data" if self.job.data else OWN_SAMPLES,
+            "needle_tasks": self.tasks,
+            "lengths": self.lengths,
+            "depths": list(design.depths),
+            "samples": self.samples,
+            "prompts": "terse" if self.grid.terse else "chat template" if self.chat else "plain text",
+            "distractors": design.distractors,
+            "hops": design.hops,
+            "hop_distance": design.hop_distance or f"{design.window // 2}, or less in short texts",
+            **{name: getattr(options, name) for name in ("needle", "question", "answer")},
+            "threshold": options.threshold or 0.9,
+            "seed": options.seed,
+            "dtype": self.job.machine["dtype"],
+        }
+
+    def _environment(self) -> dict[str, str]:
         libraries = {name: version(name) for name in ("transformers", "torch", "peft", "lm_eval")}
         return {"hardware": machine.describe(self.job.device), "hf_swa": __version__, **libraries}
 
-    def _side(self, side: str, load: Callable[[], Any], samples: int) -> dict[str, Any]:
-        job, tokenizer = self.job, self.job.source.tokenizer
+    @functools.cached_property
+    def text(self) -> list[int]:
+        return prose(self.job.corpus(self.base).held_out, self.base.tokenizer).tolist()
 
-        def built_in() -> dict[str, Any]:
-            text = prose(job.corpus(self.base).held_out, tokenizer).tolist()
-            grid = {n: build_haystacks(tokenizer, text, n, samples, job.options.seed, self.stem) for n in self.lengths}
-            return measure(load(), tokenizer, grid, text, job.unaffected, side)
+    def _reader(self, side: Variant) -> Callable[[], Reader]:
+        """Loads the model if a stage needs it, and after the previous one has been freed."""
 
-        def tasks() -> dict[str, Any]:
-            max_length = min(max(self.lengths[-1], 8192), job.source.context)
-            return self.harness.run(load(), tokenizer, max_length, job.unaffected) if self.harness else {}
+        @functools.cache
+        def load() -> Reader:
+            gc.collect()
+            model = self.job.load(side.source, exact=True)
+            return Reader(patch(model, side.pattern) if side.pattern else model)
 
-        return {**job.workspace.stage(side, built_in), "tasks": job.workspace.stage(f"{side}-tasks", tasks)}
+        self.text  # noqa: B018 - sampling it loads a model too
+        return load
+
+    def _side(self, key: str, side: Variant) -> dict[str, Any]:
+        job, reader, config = self.job, self._reader(side), side.source.config
+
+        def stage(name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
+            return job.workspace.stage(f"{key}-{name}", lambda: compute(reader(), *arguments))
+
+        limit = (
+            None if side.pattern and is_endless(config, side.pattern) and has_rotary(config) else side.source.context
+        )
+        lengths = [length for length in self.lengths if length <= (limit or length)]
+        cells = [
+            (task, n)
+            for n in [SHORT_CONTEXT] * (key == "side-0" and lengths[0] > SHORT_CONTEXT) + lengths
+            for task in self.tasks
+        ]
+        measured: dict[str, Any] = {
+            "name": side.name,
+            "pattern": side.pattern and side.pattern.to_dict(),
+            "limit": limit,
+        }
+        with tqdm(total=sum(length for _, length in cells), desc=f"Needle grid, {side.name}", unit="token") as bar:
+            for task, length in cells:
+                records = stage(f"{task}-{length}", self.grid.measure, task, length, self.samples, self.text)
+                measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}
+                bar.update(length)
+        pieces = self.base.tokenizer, self.text, self.longest, job.unaffected, SEGMENTS
+        costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
+        tasks = [stage(f"lm-eval-{i}", self._lm_eval, name) for i, name in enumerate(job.options.tasks or [])]
+        return measured | {
+            "perplexity": stage("perplexity", perplexity, *pieces),
+            "kv_bytes": costs[lengths.index(self.longest)]["kv_bytes"],
+            "cost": costs,
+            "tasks": {name: values for each in tasks for name, values in each.items()},
+        }
+
+    def _lm_eval(self, reader: Reader, name: str) -> dict[str, Any]:
+        options = self.job.options
+        given = {key: value for key in HARNESS_OPTIONS if (value := getattr(options, key)) is not None}
+        sizes = self.max_length, options.task_batch_size or 1, self.job.unaffected
+        return self.harness.run(name, reader.model, *sizes, **given)
+
+    def _curves(self, before: Variant, variants: list[Variant]) -> dict[str, Any]:
+        """The unpatched weights with full attention, a bare window and a window with sinks; then the variants."""
+        job, curves = self.job, [before._replace(name="full attention")]
+        if first := next((variant.pattern for variant in variants if variant.pattern), None):
+            curves.append(Variant("window", self.base, Pattern(first.window, 0)))
+            curves.append(Variant("window + sinks", self.base, Pattern(first.window, first.sinks or 4)))
+        curves += [variant for variant in variants if variant[1:] not in [curve[1:] for curve in curves]]
+        text = self.text[: job.options.stream_length or 2 * self.longest]
+
+        def points(curve: Variant) -> list[dict[str, float]]:
+            reader, config, context = self._reader(curve)(), curve.source.config, curve.source.context
+            limit = context * 5 // 4 if has_rotary(config) else context if reader.continues else self.longest
+            endless = curve.pattern and is_endless(config, curve.pattern)
+            return by_position(reader, self.base.tokenizer, text, None if endless else limit)
+
+        return {
+            curve.name: job.workspace.stage(f"curve-{index}", functools.partial(points, curve))
+            for index, curve in enumerate(_with_distinct_names(curves))
+        }
+
+
+def _with_distinct_names(variants: list[Variant]) -> list[Variant]:
+    names = [variant.name for variant in variants]
+    return [
+        variant._replace(name=f"{variant.name} ({index + 1})") if names.count(variant.name) > 1 else variant
+        for index, variant in enumerate(variants)
+    ]

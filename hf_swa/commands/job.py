@@ -1,8 +1,8 @@
 """One run of a command. Making it checks every input; each stage then runs when first needed, and is kept."""
 
 import dataclasses
+import hashlib
 import os
-import shutil
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -14,14 +14,16 @@ from transformers import GenerationConfig
 from .. import machine
 from ..adapt import calibration
 from ..adapt.budget import Budget, Scores
+from ..checkpoint.saving import staged
 from ..data.corpus import Corpus, Document, prose, read_corpus
 from ..data.files import Data
 from ..data.sampling import sample_corpus
 from ..errors import InputError
-from ..families import kv_heads, native_windows
-from ..patching import make_pattern, patch
+from ..patching import patch
 from ..pattern import Pattern
 from .options import EVALUATING, TRAINING, Options
+from .questions import read_cases
+from .request import asks_for_pattern, read_variant, requested_pattern
 from .source import Source
 from .workspace import Workspace, as_json
 
@@ -40,9 +42,19 @@ class Job:
         self.device = self.processes.device
         self.workspace = Workspace(out)
         self.source = Source(model)
-        self.start, self.budget = self._requested_pattern(calibrates=command in ("convert", "calibrate"))
-        self.unaffected = self.start.window + self.start.sinks
-        calibration.check_has_effect(self.source.config, self.start)
+        self.variants = [read_variant(variant, self.source) for variant in options.variants or []]
+        self.patches = command != "eval" or asks_for_pattern(options, self.source.config)
+        if self.patches:
+            self.start, self.budget = requested_pattern(
+                options, self.source.config, command in ("convert", "calibrate")
+            )
+            calibration.check_has_effect(self.source.config, self.start)
+            self.unaffected = self.start.window + self.start.sinks
+        else:  # here `start` only sets the scale of the lengths
+            first = next((variant.pattern for variant in self.variants if variant.pattern), None)
+            self.start, self.budget = first or Pattern(max(min(self.source.context, 8192) // 16, 1)), None
+            self.unaffected = first.window + first.sinks if first else 0
+        self.cases = read_cases(options.questions) if options.questions else []
         self.given_scores = Scores.read(options.scores, self.source.config, options.unit) if options.scores else None
         usual = max(min(8 * self.start.window, 8192), 4 * self.start.window, 2 * self.unaffected, 256)
         self.train_length = options.train_length or min(usual, self.source.context)
@@ -56,7 +68,7 @@ class Job:
         self.workspace.check(self._identity())
 
     def _identity(self) -> dict[str, Any]:
-        """Everything that the results depend on, with files by their content."""
+        """Everything that the results depend on, with files by their content. None counts as absent."""
         job = {field.name: getattr(self.options, field.name) for field in dataclasses.fields(self.options)}
         return job | {
             "command": self.command,
@@ -69,41 +81,17 @@ class Job:
             "scores": self.given_scores and self.given_scores.values,
             "data": self.data and self.data.digest(),
             "batch_size": self.batch_size,
+            "questions": hashlib.sha256(as_json(self.cases)).hexdigest() if self.cases else None,
+            "variants": [[source.fingerprint(), repr(pattern)] for _, source, pattern in self.variants] or None,
             "device": None,
+            "fail_under": None,
         }
 
-    def _requested_pattern(self, calibrates: bool) -> tuple[Pattern, Budget | None]:
-        """The pattern before any calibration, and the budget that calibration is to fill."""
-        options, config = self.options, self.source.config
-        budget = [name for name in ("full", "kv_budget", "kv_length", "scores") if getattr(options, name) is not None]
-        flags = budget + [name for name in ("window", "sinks", "full_layers") if getattr(options, name) is not None]
-        if options.pattern is not None:
-            if flags:
-                raise InputError(f"a pattern already says what {' and '.join(flags)} would; give one or the other")
-            pattern = options.pattern if isinstance(options.pattern, Pattern) else Pattern.read(options.pattern)
-            pattern.resolve(native_windows(config), kv_heads(config))
-            return pattern, None
-        if self.source.pattern and not flags:
-            return self.source.pattern, None
-        own = self.source.pattern
-        window, sinks = (
-            options.window or (own and own.window),
-            own.sinks if own and options.sinks is None else options.sinks,
-        )
-        if window is None:
-            raise InputError("give a window, as in --window 4096, or a --pattern")
-        if budget and options.full_layers is not None:
-            raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
-        start = make_pattern(config, window, sinks, options.full_layers)
-        if options.full_layers is not None or not (calibrates or budget):
-            return start, None
-        return start, Budget(config, start, options.unit, options.full, options.kv_budget, options.kv_length)
-
-    def check_length(self, name: str, length: int) -> None:
-        if not self.unaffected < length <= self.source.context:
+    def check_length(self, name: str, length: int, context: int | None = None) -> None:
+        if not self.unaffected < length <= (context := context or self.source.context):
             raise InputError(
                 f"{name} must be above window + sinks ({self.unaffected}) and within the model's context "
-                f"({self.source.context}), got {length}"
+                f"({context}), got {length}"
             )
 
     @cached_property
@@ -167,19 +155,14 @@ class Job:
 
         def write() -> list[str]:
             model = patch(change(self.source.load(torch.device("cpu"), "auto")), self.pattern)
-            staging = self.workspace.claim() / "checkpoint"
-            shutil.rmtree(staging, ignore_errors=True)
-            # Published generation configs often break rules that Transformers checks only when saving.
-            generation, model.generation_config = model.generation_config, GenerationConfig()
-            model.save_pretrained(staging)
-            generation.to_json_file(staging / "generation_config.json")
-            self.source.tokenizer.save_pretrained(staging)
-            # The config goes last: until it is there, the folder does not pass for a checkpoint.
-            names = sorted((path.name for path in staging.iterdir()), key=lambda name: name == "config.json")
-            for name in names:
-                (staging / name).replace(self.workspace.out / name)
-            staging.rmdir()
-            return names
+            self.workspace.claim()
+            with staged(self.workspace.out) as staging:
+                # Published generation configs often break rules that Transformers checks only when saving.
+                generation, model.generation_config = model.generation_config, GenerationConfig()
+                model.save_pretrained(staging)
+                generation.to_json_file(staging / "generation_config.json")
+                self.source.tokenizer.save_pretrained(staging)
+                return sorted(path.name for path in staging.iterdir())
 
         if missing := [
             name for name in self.workspace.stage("saved", write) if not (self.workspace.out / name).exists()

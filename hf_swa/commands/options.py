@@ -1,6 +1,8 @@
 """The options that the commands share. Each field is a flag, a keyword of the Python functions, and a recipe key."""
 
+import contextlib
 import difflib
+import json
 import math
 import os
 from collections.abc import Iterable
@@ -11,8 +13,13 @@ from ..errors import InputError
 from ..pattern import Pattern, indices, share, whole_number
 
 ALL = ("convert", "calibrate", "patch", "train", "eval")
+PATTERNED = (*ALL, "inspect")
 TRAINING = ("convert", "train")
 EVALUATING = ("convert", "eval")
+JUDGING = (*EVALUATING, "report")
+NEEDLE_TASKS = (
+    "single, multikey, multivalue, multiquery, multihop, common-words, frequent-words, key-value, reasoning, or all"
+)
 AUTO = "(default: by the machine's speed)"
 
 
@@ -23,16 +30,21 @@ def _option(commands: tuple[str, ...], kind: Any, text: str, default: Any = None
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    window: int | None = _option(ALL, "int", "tokens that a windowed head sees, the current one included")
-    sinks: int | None = _option(ALL, "int", "first tokens that every head also sees (default: 4)", least=0)
-    full: float | None = _option(ALL, "share", "share of KV heads to keep full (default: 0.25 for convert, calibrate)")
-    kv_budget: str | None = _option(ALL, "size", "instead of --full: the cache at --kv-length, as 2GiB or a share")
-    kv_length: int | None = _option(ALL, "int", "the length at which --kv-budget holds")
-    full_layers: list[int] | None = _option(ALL, "ints", "instead of --full: layers that keep full attention")
-    pattern: Any = _option(ALL, "str", "a pattern.json, instead of the options above")
-    unit: str = _option(ALL, ("head", "layer"), "what calibration chooses (default: head)", "head")
-    scores: str | None = _option(ALL, "str", "the scores.json of an earlier calibration, so that none is run")
+    window: int | None = _option(PATTERNED, "int", "tokens that a windowed head sees, the current one included")
+    sinks: int | None = _option(PATTERNED, "int", "first tokens that every head also sees (default: 4)", least=0)
+    full: float | None = _option(
+        PATTERNED, "share", "share of KV heads to keep full (default: 0.25 for convert, calibrate)"
+    )
+    kv_budget: str | None = _option(
+        PATTERNED, "size", "instead of --full: the cache at --kv-length, as 2GiB or a share"
+    )
+    kv_length: int | None = _option(PATTERNED, "int", "the length at which --kv-budget holds")
+    full_layers: list[int] | None = _option(PATTERNED, "ints", "instead of --full: layers that keep full attention")
+    pattern: Any = _option(PATTERNED, "str", "a pattern.json, instead of the options above")
+    unit: str = _option(PATTERNED, ("head", "layer"), "what calibration chooses (default: head)", "head")
+    scores: str | None = _option(PATTERNED, "str", "the scores.json of an earlier calibration, so that none is run")
     calibration_steps: int | None = _option(ALL, "int", AUTO)
+    length: int | None = _option(("inspect",), "int", "tokens of text (default: the advertised context)")
 
     data: str | None = _option(ALL, "str", "a file, a folder or a Hub dataset (default: the model's own samples)")
     column: str | None = _option(ALL, "str", "the column of --data to read (default: text or messages)")
@@ -52,14 +64,40 @@ class Options:
 
     lengths: list[int] | None = _option(EVALUATING, "ints", "lengths of the needle grid (default: 2 to 16 windows)")
     samples: int | None = _option(EVALUATING, "int", f"questions in each cell of the grid {AUTO}")
+    needle_tasks: list[str] | None = _option(EVALUATING, "strs", f"{NEEDLE_TASKS} (default: all; convert: multikey)")
+    depths: int | None = _option(EVALUATING, "int", "depths in the grid, evenly spread (default: 5)", least=5)
+    distractors: int | None = _option(EVALUATING, "int", "near-duplicates of the needles (default: 4)", least=0)
+    hops: int | None = _option(EVALUATING, "int", "links in a multihop chain (default: 2)")
+    hop_distance: int | None = _option(EVALUATING, "int", "tokens from one link to the next (default: half a window)")
+    needle: str | None = _option(EVALUATING, "text", "a text of your own to hide")
+    question: str | None = _option(EVALUATING, "text", "what to ask about --needle")
+    answer: str | None = _option(EVALUATING, "text", "the right answer to --question")
+    questions: str | None = _option(EVALUATING, "str", "a file with the columns document, question and answer")
+    stream_length: int | None = _option(EVALUATING, "int", "tokens of --data for the perplexity by position")
+    apply_chat_template: bool | None = _option(
+        EVALUATING, "bool", "default: in the grid if there is one; not in lm-eval"
+    )
+    threshold: float | str | None = _option(
+        JUDGING, "threshold", "of the effective context: a share, or ruler (default: 0.9)"
+    )
+    fail_under: float | None = _option(JUDGING, "share", "exit with 1 if a task keeps less of its accuracy than this")
+    base: str | None = _option(("eval",), "str", "the unpatched model to compare a checkpoint with")
+    variants: list[Any] | None = _option(("eval",), "variants", "more checkpoints, pattern files or windows to compare")
+
     tasks: list[str] | None = _option(EVALUATING, "strs", "lm-eval tasks to run before and after")
     include_path: str | None = _option(EVALUATING, "str", "a folder of your own lm-eval tasks")
     limit: int | None = _option(EVALUATING, "int", "samples of each lm-eval task (default: all)")
     num_fewshot: int | None = _option(EVALUATING, "int", "few-shot examples for lm-eval", least=0)
-    base: str | None = _option(("eval",), "str", "the unpatched model to compare a checkpoint with")
+    fewshot_as_multiturn: bool | None = _option(EVALUATING, "bool", "give lm-eval's examples as chat turns")
+    system_instruction: str | None = _option(EVALUATING, "text", "a system prompt for lm-eval")
+    task_metadata: dict[str, Any] | None = _option(EVALUATING, "json", 'for lm-eval, as {"max_seq_lengths": [4096]}')
+    task_batch_size: int | None = _option(EVALUATING, "int", "lm-eval's batch size (default: 1)")
+    max_length: int | None = _option(
+        EVALUATING, "int", "lm-eval's limit on a sample (default: 8192 or the grid's longest)"
+    )
 
     seed: int = _option(ALL, "int", "default: 0", 0, least=0)
-    device: str | None = _option(ALL, "str", "default: cuda if there is one, else cpu")
+    device: str | None = _option((*ALL, "export"), "str", "default: cuda if there is one, else cpu")
     dtype: str | None = _option(ALL, ("float32", "bfloat16"), "to compute in (default: by weights and hardware)")
 
     @classmethod
@@ -84,14 +122,24 @@ def _clean(name: str, value: Any, about: Any) -> Any:
             return whole_number(name, value, about["least"])
         case "share":
             return share(name, value)
-        case "size":
+        case "threshold":
+            with contextlib.suppress(TypeError, ValueError):
+                if str(value).lower() == "ruler" or 0 < float(value) <= 1:
+                    return "ruler" if str(value).lower() == "ruler" else float(value)
+            expected = "a share above 0 and up to 1, or ruler"
+        case "json":
+            with contextlib.suppress(TypeError, ValueError):
+                if isinstance(found := json.loads(value if isinstance(value, str) else json.dumps(value)), dict):
+                    return found
+            expected = "a JSON object"
+        case "variants":
+            return list(value) if isinstance(value, list | tuple) else [value]
+        case "size" | "text":
             return str(value)
         case "rate":
-            try:  # YAML reads 1e-4 as text
+            with contextlib.suppress(TypeError, ValueError):  # YAML reads 1e-4 as text
                 if 0 < float(value) < math.inf:
                     return float(value)
-            except (TypeError, ValueError):
-                pass
             expected = "a positive number"
         case "ints" | "strs":
             parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]

@@ -25,16 +25,36 @@ class Data(NamedTuple):
     exclude: Path | None = None  # a folder of our own output
 
     def items(self, max_characters: int, columns: tuple[str, ...] = ("text", "messages")) -> Iterator[Item]:
+        for row in self._rows(max_characters):
+            name = row.column(
+                (self.column,) if self.column and not row.is_whole_file else columns, "; choose one with --column"
+            )
+            value = row.cells[name] or ""
+            if not isinstance(value, str) and not (isinstance(value, list) and all(map(_is_message, value))):
+                raise InputError(
+                    f"column {name!r} of {row.file} holds neither text nor a list of messages with a role and a text "
+                    f"content, in row {row.number}"
+                )
+            yield value
+
+    def table(self, columns: tuple[tuple[str, ...], ...], max_characters: int) -> Iterator[tuple[str, list[str]]]:
+        """Each row's place, and the text of its cell in each column. A column may go by several names."""
+        for row in self._rows(max_characters):
+            where, values = f"row {row.number} of {row.file}", [row.cells[row.column(names)] for names in columns]
+            if not all(isinstance(value, str | int | float | None) for value in values):
+                raise InputError(f"{where} must hold plain text in {', '.join(names[0] for names in columns)}")
+            yield where, ["" if value is None else str(value).replace("\r\n", "\n").strip() for value in values]
+
+    def _rows(self, max_characters: int) -> Iterator["_Row"]:
         path = Path(self.name)
-        columns = (self.column,) if self.column else columns
         try:
             if path.exists():
                 for file in self._listing(path) if path.is_dir() else [path]:
-                    yield from _file(file, columns, max_characters)
+                    yield from _file(file, max_characters)
             elif path.suffix.lower() in SUFFIXES or self.name.startswith(("/", ".")):
                 raise InputError(f"there is no file {self.name}")
             else:
-                yield from _column(_stream(self.name, name=self.config, split=self.split), columns, self.name)
+                yield from _numbered(_stream(self.name, name=self.config, split=self.split), self.name)
         except InputError:
             raise
         except UnicodeError as error:
@@ -58,47 +78,48 @@ def _stream(path: str, **options: Any) -> Iterator[dict[str, Any]]:
     return iter(datasets.load_dataset(path, streaming=True, **options))
 
 
-def _file(path: Path, columns: tuple[str, ...], max_characters: int) -> Iterator[Item]:
+class _Row(NamedTuple):
+    file: str
+    number: int
+    cells: dict[str, Any]
+    is_whole_file: bool = False
+
+    def column(self, wanted: tuple[str, ...], advice: str = "") -> str:
+        """The first of `wanted` that the row has, in any letter case."""
+        names = {key.strip().lower(): key for key in self.cells} | {key: key for key in self.cells}
+        if name := next((names.get(c) or names[c.lower()] for c in wanted if c in names or c.lower() in names), None):
+            return name
+        if self.file.lower().endswith(".csv"):
+            advice += " (a CSV must start with its header, and separate fields with commas)"
+        raise InputError(f"{self.file} has no column {' or '.join(map(repr, wanted))}, only {list(self.cells)}{advice}")
+
+
+def _file(path: Path, max_characters: int) -> Iterator[_Row]:
     suffix = path.suffix.lower()
     if suffix and suffix not in SUFFIXES:
         raise InputError(f"cannot read {suffix} files; use {', '.join(SUFFIXES)}")
     if suffix in BUILDERS:
         if path.stat().st_size:
-            rows = _stream(BUILDERS[suffix], data_files=glob.escape(str(path)), split="train")
-            yield from _column(rows, columns, path.name)
+            yield from _numbered(_stream(BUILDERS[suffix], data_files=glob.escape(str(path)), split="train"), path.name)
         return
     with path.open(encoding="utf-8-sig") as file:
         if suffix == ".csv":  # not through datasets, which would read "NA" as missing and "007" as a number
             csv.field_size_limit(max(csv.field_size_limit(), min(max_characters, 2**31 - 1)))
             lines = itertools.dropwhile(lambda line: not line.strip(", \t\n"), file)
-            yield from _column(csv.DictReader(lines, strict=True), columns, path.name)
+            yield from _numbered(csv.DictReader(lines, strict=True), path.name)
         else:
-            yield "".join(itertools.islice(iter(lambda: file.read(2**20), ""), max_characters // 2**20 + 1))
+            text = "".join(itertools.islice(iter(lambda: file.read(2**20), ""), max_characters // 2**20 + 1))
+            yield _Row(path.name, 1, {"text": text}, is_whole_file=True)
 
 
-def _column(rows: Iterator[dict[Any, Any]], columns: tuple[str, ...], where: str) -> Iterator[Item]:
-    for number, row in enumerate(rows, 1):
-        if None in row:
+def _numbered(rows: Iterator[dict[Any, Any]], file: str) -> Iterator[_Row]:
+    for number, cells in enumerate(rows, 1):
+        if None in cells:
             raise InputError(
-                f"row {number} of {where} has more fields than its header; separate fields with commas, not "
+                f"row {number} of {file} has more fields than its header; separate fields with commas, not "
                 "semicolons or tabs, and quote text that has commas"
             )
-        names = {key.strip().lower(): key for key in row} | {key: key for key in row}
-        name = next((names.get(c) or names[c.lower()] for c in columns if c in names or c.lower() in names), None)
-        if name is None:
-            wanted = " or ".join(map(repr, columns))
-            raise InputError(
-                f"{where} has no column {wanted}, only {list(row)}; choose one with --column"
-                + " (a CSV must start with its header, and separate fields with commas)"
-                * where.lower().endswith(".csv")
-            )
-        value = row[name] or ""
-        if not isinstance(value, str) and not (isinstance(value, list) and all(map(_is_message, value))):
-            raise InputError(
-                f"column {name!r} of {where} holds neither text nor a list of messages with a role and a text "
-                f"content, in row {number}"
-            )
-        yield value
+        yield _Row(file, number, cells)
 
 
 def _is_message(value: Any) -> bool:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig, StoppingCriteria
 
 from .. import machine
+from ..families import context_of
 from .corpus import Corpus, Document
 from .prompts import Frame, encode
 
@@ -57,7 +58,7 @@ def _only(model: Any, config: GenerationConfig) -> Iterator[None]:
 
 def sample_corpus(model: Any, tokenizer: Any, unaffected: int, seconds_per_token: float, seed: int) -> Corpus:
     """A quarter of the documents is held out. `unaffected` is window + sinks, which the held-out text must exceed."""
-    length = min(max(3 * unaffected, 256), LONGEST, model.config.max_position_embeddings - 1)
+    length = min(max(3 * unaffected, 256), LONGEST, context_of(model.config) - 1)
     count = machine.affordable(SECONDS, PASSES * length * seconds_per_token, least=16, most=256)
     count = max(count, 4 * (unaffected // (length // 2) + 1))
     documents = [Document(np.array(ids)) for ids in sample_documents(model, tokenizer, count, length, seed)]
@@ -73,7 +74,7 @@ def sample_documents(model: Any, tokenizer: Any, count: int, length: int, seed: 
     special = {
         *tokenizer.all_special_ids,
         *tokenizer.added_tokens_decoder,
-        *range(len(tokenizer), model.config.vocab_size),
+        *range(len(tokenizer), model.config.get_text_config().vocab_size),
     }
     config = GenerationConfig(
         do_sample=True,

@@ -1,64 +1,119 @@
 """The report's pictures, as PNG bytes."""
 
 import io
-from statistics import mean
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from .summary import Results, beyond_window
+from .results import Record, Results, average, beyond_window, change, paired, select
+from .summary import labels, missing, sides
+
+# Each row of maps: its key, its name, a factor, the digits shown, and the colour scales for scores and for changes.
+ROWS = (("log_prob", "log P", 1, 1, (-12, 0), 6), ("correct", "accuracy %", 100, 0, (0, 100), 100))
+Cell = tuple[float, str] | str  # a value with its label, or the reason that there is none
 
 
 def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
+    figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()
 
 
-def needle_maps(results: Results) -> bytes:
-    """Accuracy by length and depth: before, after, their difference, and after with no needle."""
-    lengths, depths = results["settings"]["lengths"], results["settings"]["depths"]
+def needle_maps(results: Results, task: str, index: int) -> bytes:
+    """Length by depth, for side `index` of the results: before, after and their difference."""
+    lengths, before, side = results["settings"]["lengths"], results["before"], sides(results)[index]
+    own = select(side["needle"], task=task)
+    depths: list[Any] = [None] if own and own[0]["depth"] is None else results["settings"]["depths"]
+    pairs, names = paired(before, side, task), labels(results)
+    width, height = (0.62 * max(len(lengths), 4) + 0.3) * (3 if index else 1) + 1, 0.56 * len(depths) + 2.1
+    figure = Figure(figsize=(width, height))
+    margins = {"left": 0.95 / width, "right": 1 - 0.1 / width, "top": 1 - 0.3 / height, "bottom": 0.5 / height}
+    spacing = {"wspace": 0.06, "hspace": 1.6 / (height - 1.2)}
+    grid = figure.subplots(2, 3 if index else 1, sharey=True, squeeze=False, gridspec_kw=margins | spacing)
+    for row, (key, title, factor, digits, limits, most) in zip(grid, ROWS, strict=True):
 
-    def grid(records: list[dict[str, Any]], value: Any = lambda record: record["correct"]) -> np.ndarray:
-        cells = [[[value(r) for r in records if (r["length"], r["depth"]) == (n, d)] for n in lengths] for d in depths]
-        return np.array([[100.0 * mean(cell) for cell in row] for row in cells])
+        def score(of: Record, kind: str, length: int, **depth: float | None) -> Cell:
+            value = average(select(of[kind], task=task, length=length, **depth), key)  # noqa: B023
+            return missing(of, length) if value is None else (value * factor, f"{value * factor:.{digits}f}")  # noqa: B023
 
-    before, after = grid(results["before"]["needle"]), grid(results["after"]["needle"])
-    within = grid(results["after"]["needle"], lambda record: not beyond_window(results, record)) > 50
-    edge = len(depths) - within.sum(0) - 0.5
-    panels = {
-        "Before (%)": before,
-        "After (%)": after,
-        "Difference (points)": after - before,
-        "After, no needle (%)": grid(results["after"]["control"]),
-    }
-    figure = Figure(figsize=(4 * (0.9 + 0.45 * max(len(lengths), 4)), 3.3), layout="constrained")
-    for axes, (title, values) in zip(figure.subplots(1, 4, sharey=True), panels.items(), strict=True):
-        signed = title.startswith("Difference")
-        axes.imshow(values, cmap="RdBu" if signed else "YlGnBu", vmin=-100 * signed, vmax=100, aspect="auto")
-        for (row, column), value in np.ndenumerate(values):
-            label = f"{value:+.0f}" if signed and round(value) else f"{abs(value):.0f}"
-            axes.text(column, row, label, ha="center", va="center", color="white" if abs(value) > 55 else "black")
-        axes.stairs(edge, np.arange(len(lengths) + 1) - 0.5, baseline=None, color="#f57c00", linewidth=2.5)
-        axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
-        axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
-        axes.set(title=title, xlabel="Length in tokens")
-    figure.axes[0].set_ylabel("Needle depth")
+        def difference(length: int, depth: float | None) -> Cell:
+            if (found := change(select(pairs, length=length, depth=depth), key)) is None:  # noqa: B023
+                return ""
+            clear = found["margin"] is not None and abs(found["mean"]) > found["margin"]
+            return found["mean"] * factor, f"{found['mean'] * factor:+z.{digits}f}" + "*" * clear  # noqa: B023
+
+        for axes, of, name in zip(row, (before, side), (names[0], names[index]), strict=False):
+            cells = [[score(of, "needle", n, depth=depth) for n in lengths] for depth in depths]
+            _heat_map(axes, [*cells, [score(of, "control", n) for n in lengths]], "YlGnBu", *limits)
+            axes.set_title(f"{name[-28:]}: {title}", fontsize=10, parse_math=False)
+        if index:
+            cells = [[difference(n, depth) for n in lengths] for depth in depths]
+            _heat_map(row[2], [*cells, [""] * len(lengths)], "RdBu", -most, most)
+            row[2].set_title(f"Difference: {title}", fontsize=10)
+        for axes in row:
+            axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], fontsize=9)
+            if side["pattern"] and depths[0] is not None:
+                _window_edge(
+                    axes, lengths, depths, lambda n, d: [beyond_window(side, r) for r in select(own, length=n, depth=d)]
+                )
+        row[0].set_yticks(
+            range(len(depths) + 1), [*("spread" if d is None else f"{d:.0%}" for d in depths), "no needle"], fontsize=9
+        )
+    figure.supxlabel("Length in tokens; rows are the needle's depth", fontsize=9, y=0.02 / height)
     return _png(figure)
 
 
-def head_map(results: Results) -> bytes:
+def _heat_map(axes: Axes, cells: list[list[Cell]], colours: str, low: float, high: float) -> None:
+    values = np.array([[np.nan if isinstance(cell, str) else cell[0] for cell in row] for row in cells])
+    image = axes.imshow(values, cmap=colours, vmin=low, vmax=high, aspect="auto")
+    axes.axhline(len(cells) - 1.5, color="white", linewidth=3)
+    for (row, column), value in np.ndenumerate(values):
+        cell, dark = cells[row][column], sum(image.cmap(image.norm(value))[:3]) < 1.45
+        if isinstance(cell, str):
+            axes.text(column, row, cell.replace(" ", "\n", 1), ha="center", va="center", fontsize=6, color="#667")
+        else:
+            axes.text(column, row, cell[1], ha="center", va="center", fontsize=9, color="white" if dark else "black")
+
+
+def _window_edge(
+    axes: Axes, lengths: list[int], depths: list[float], beyond: Callable[[int, float], list[bool]]
+) -> None:
+    cells = [[beyond(length, depth) for depth in depths] for length in lengths]
+    edge = [sum(2 * sum(cell) >= len(cell) for cell in column) - 0.5 if all(column) else np.nan for column in cells]
+    axes.stairs(edge, np.arange(len(lengths) + 1) - 0.5, baseline=None, color="#f57c00", linewidth=2.5)
+
+
+def head_map(results: Results, pattern: Record) -> bytes:
     full = np.zeros((results["model"]["kv_heads"], results["model"]["layers"]))
-    for layer, heads in results["pattern"]["full_heads"].items():
+    for layer, heads in pattern["full_heads"].items():
         full[heads, int(layer)] = 1
-    figure = Figure(figsize=(10.8, 0.9 + min(0.25 * len(full), 4)), layout="constrained")
+    figure = Figure(figsize=(9.4, 0.9 + min(0.25 * len(full), 4)), layout="constrained")
     axes = figure.subplots()
     x, y = (np.arange(size + 1) - 0.5 for size in full.shape[::-1])
     axes.pcolormesh(x, y, full, cmap=ListedColormap(["#e3e8ee", "#1d3f8f"]), vmin=0, vmax=1, edgecolors="white")
     axes.set(xlabel="Layer", ylabel="KV head")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    return _png(figure)
+
+
+def perplexity_curves(curves: dict[str, list[Record]]) -> bytes:
+    figure = Figure(figsize=(9.4, 3.4), layout="constrained")
+    axes = figure.subplots()
+    lines = [
+        axes.plot([p["position"] for p in points], [p["perplexity"] for p in points], marker=".")[0]
+        for points in curves.values()
+    ]
+    for text in axes.legend(lines, list(curves), frameon=False).get_texts():
+        text.set_parse_math(False)
+    axes.set(xlabel="Position in the text", ylabel="Perplexity", yscale="log", xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
+    axes.grid(alpha=0.3)
     return _png(figure)

@@ -1,7 +1,10 @@
 """Running lm-eval tasks on a loaded model."""
 
+import random
+import tempfile
 from typing import Any
 
+import numpy as np
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -10,32 +13,46 @@ from ..errors import InputError
 
 
 class Harness:
-    """Loads its tasks and their data at once, so that a wrong name fails before any long work."""
+    """Loads its tasks' data at once: a wrong name fails before any long work, and every model gets the same samples."""
 
-    def __init__(self, tasks: list[str], include_path: str | None, limit: int | None, num_fewshot: int | None) -> None:
-        self.tasks, self.limit, self.num_fewshot = tasks, limit, num_fewshot
-        # Indexing lm-eval's own tasks takes seconds, so do without them if the user's folder has every name.
-        self.manager = TaskManager(include_path=include_path, include_defaults=False)
-        if not set(tasks) <= set(self.manager.all_tasks):
-            self.manager = TaskManager(include_path=include_path)
-        if unknown := [task for task in tasks if task not in self.manager.all_tasks]:
-            raise InputError(f"unknown lm-eval tasks: {', '.join(unknown)}; `lm-eval ls tasks` lists the known ones")
+    def __init__(self, names: list[str], tokenizer: Any, include_path: str | None, metadata: dict[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)  # RULER sizes its prompts with it, and would run a repository's code
+            options = {"include_path": include_path, "metadata": {"tokenizer": folder, **metadata}}
+            # Indexing lm-eval's own tasks takes seconds, so do without them if the user's folder has every name.
+            self.manager = TaskManager(include_defaults=False, **options)
+            if not set(names) <= set(self.manager.all_tasks):
+                self.manager = TaskManager(**options)
+            if unknown := [name for name in names if name not in self.manager.all_tasks]:
+                raise InputError(
+                    f"unknown lm-eval tasks: {', '.join(unknown)}; `lm-eval ls tasks` lists the known ones"
+                )
+            self.tasks = {name: self._load(name) for name in names}
+
+    def _load(self, name: str) -> list[Any]:
+        random.seed(0)  # for tasks that make up their data, as lm-eval's own command seeds them
+        np.random.seed(1234)
         try:
-            self.manager.load(list(tasks))
+            loaded = self.manager.load([name])
         except Exception as error:  # a task runs loading code of its own
-            raise InputError(f"cannot load the lm-eval tasks {', '.join(tasks)}: {error}") from error
+            raise InputError(f"cannot load the lm-eval task {name}: {error}") from error
+        return [loaded["groups"][name]] if name in loaded["groups"] else list(loaded["tasks"].values())
 
-    def run(self, model: Any, tokenizer: Any, max_length: int, unaffected: int) -> dict[str, Any]:
-        """Each task's metrics, with how many samples were longer than `unaffected` tokens, or were cut."""
-        has_prefix = tokenizer.bos_token_id is not None or tokenizer.eos_token_id is not None
-        wrapped = HFLM(model, tokenizer=tokenizer, max_length=max_length, prefix_token_id=None if has_prefix else 0)
+    def run(
+        self, name: str, model: Any, max_length: int, batch_size: int, unaffected: int, **options: Any
+    ) -> dict[str, Any]:
+        """The metrics of each task under `name`, and how many samples were longer than `unaffected`, or were cut."""
+        has_prefix = self.tokenizer.bos_token_id is not None or self.tokenizer.eos_token_id is not None
+        wrapped = HFLM(
+            model,
+            tokenizer=self.tokenizer,
+            max_length=max_length,
+            batch_size=batch_size,
+            prefix_token_id=None if has_prefix else 0,
+        )
         output = simple_evaluate(
-            wrapped,
-            tasks=list(self.tasks),
-            task_manager=self.manager,
-            limit=self.limit,
-            num_fewshot=self.num_fewshot,
-            bootstrap_iters=1000,
+            wrapped, tasks=self.tasks[name], task_manager=self.manager, bootstrap_iters=1000, use_cache=None, **options
         )
         results = {}
         for task, values in output["results"].items():
@@ -46,22 +63,27 @@ class Harness:
             results[task] = {
                 "metrics": _metrics(values),
                 "samples": len(lengths),
-                "longer_than_window": sum(length > unaffected for length in lengths),
-                "longer_than_max_length": sum(length > max_length for length in lengths),
+                "longer_than_window": sum(given > unaffected for given, _ in lengths),
+                "longer_than_max_length": sum(given + reserved > max_length for given, reserved in lengths),
                 "max_length": max_length,
             }
         return results
 
 
-def _tokens(wrapped: HFLM, request: tuple[Any, ...]) -> int:
-    return len(wrapped.tok_encode("".join(part for part in request if isinstance(part, str))))
+def _tokens(wrapped: HFLM, request: tuple[Any, ...]) -> tuple[int, int]:
+    """The tokens that the model reads, and those that lm-eval keeps free for it to generate."""
+    count = len(wrapped.tok_encode("".join(part for part in request if isinstance(part, str))))
+    if isinstance(request[-1], dict):
+        return count, request[-1].get("max_gen_toks", request[-1].get("max_new_tokens", wrapped.max_gen_toks))
+    return count - (len(request) > 1), 0  # a continuation's last token is only predicted
 
 
 def _metrics(values: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     metrics = {}
     for key, value in values.items():
         name, _, kind = key.partition(",")
-        if kind and not name.endswith("_stderr") and isinstance(value, int | float):
+        unused_length = name.isdecimal() and value == -1  # how RULER marks one
+        if kind and not name.endswith("_stderr") and isinstance(value, int | float) and not unused_length:
             error = values.get(f"{name}_stderr,{kind}")
             metrics[key.removesuffix(",none")] = {
                 "value": float(value),

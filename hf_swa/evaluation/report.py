@@ -6,17 +6,48 @@ from importlib.resources import files
 import jinja2
 
 from . import figures, summary
+from .results import Results, select
+
+PICTURES = ("needles.png", "heads.png", "perplexity.png")
+ABOUT = {
+    "single": "One number is hidden among near-duplicates about other things.",
+    "multikey": "A number is hidden at every depth, among more of the same wording; one is asked for.",
+    "multivalue": "One key has a number at every depth; all are asked for, in any order.",
+    "multiquery": "A number is hidden at every depth; all are asked for at once, in a given order.",
+    "multihop": "A value passes along a chain of variables that lie apart; all the variables are asked for.",
+    "common-words": "The ten most common words of a long list.",
+    "frequent-words": "The three most frequent of many invented words.",
+    "key-value": "The value of one key in a JSON object of random UUIDs.",
+    "reasoning": "Where a thing is, given who took it and where they walked.",
+    "needle": "Your needle, question and answer.",
+    "documents": "Your questions, each with its document hidden among the others.",
+}
 
 
-def report_files(results: summary.Results) -> dict[str, bytes]:
-    """`report.html`, and its pictures as files for the model card."""
-    pictures = {"needles.png": figures.needle_maps(results), "heads.png": figures.head_map(results)}
+def report_files(results: Results) -> dict[str, bytes]:
+    """`report.html`, and as files for the model card the pictures of the first task and variant."""
+    sides, names = summary.sides(results), summary.labels(results)
+    tasks = [task for task in results["settings"]["needle_tasks"] if any(select(s["needle"], task=task) for s in sides)]
+    shown = range(1, len(sides)) or [0]
+    maps = {task: [figures.needle_maps(results, task, index) for index in shown] for task in tasks}
+    heads = [
+        (name, figures.head_map(results, side["pattern"]))
+        for name, side in zip(names, sides, strict=True)
+        if side["pattern"]
+    ]
+    curves = figures.perplexity_curves(results["by_position"]) if results["by_position"] else None
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+    page = environment.from_string(template).render(
         results=results,
         verdict=summary.verdict(results),
-        table=summary.table(results),
+        tables=summary.tables(results),
         settings=results["settings"] | results["environment"],
-        pictures={name: base64.b64encode(data).decode() for name, data in pictures.items()},
+        about=ABOUT,
+        maps=maps,
+        heads=heads,
+        curves=curves,
     )
-    return {**pictures, "report.html": page.encode()}
+    first = (maps[tasks[0]][0] if tasks else None, heads[0][1] if heads else None, curves)
+    return {name: data for name, data in zip(PICTURES, first, strict=True) if data} | {"report.html": page.encode()}

@@ -1,0 +1,149 @@
+"""Uploading a checkpoint's own files to the Hub, and nothing else."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from transformers import AutoConfig
+
+from ..config import BASE_KEY, KEY, STUB, STUB_FILE, saved_pattern
+from ..errors import InputError
+from ..evaluation.report import PICTURES, report_files
+from ..evaluation.results import read_results
+from . import adapters
+from .card import PLACEHOLDER, licence_of, model_card
+from .saving import CONFIG, is_weight_file, weight_files
+
+# Vocabularies and templates go as they are. In the other text files, local paths and tokens are looked for.
+AS_THEY_ARE = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
+    *("special_tokens_map.json", "chat_template.jinja", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
+    *PICTURES,
+)
+SCRUBBED = (
+    *(CONFIG, "generation_config.json", "tokenizer_config.json", "pattern.json", "scores.json"),
+    *("README.md", "report.html", "results.json"),
+)
+_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9]{30,}")
+_PATH = re.compile(r"(?<![\w+/:.<)\]}>*-])(?:~|\b[A-Z]:)?(?:(?:/|\\{1,2}(?![nrtu\"]))[\w.@+-]+){2,}")
+_ROOTS = ("home", "Users", "root", "tmp", "mnt", "data", "scratch", "workspace", "content")
+
+
+class Upload(NamedTuple):
+    repo: str
+    private: bool
+    files: dict[str, int]  # each name with its size
+    cleaned: list[str]  # files whose uploaded copy has had a local path or a token removed
+    url: str | None  # None after a dry run
+
+
+def publish(
+    folder: str | os.PathLike[str],
+    repo: str,
+    *,
+    public: bool = False,
+    dry_run: bool = False,
+    results: str | os.PathLike[str] | None = None,
+) -> Upload:
+    """Upload the checkpoint or adapter in `folder` to the Hub repository `repo`, in one commit.
+
+    Args:
+        public: Without it, a new repository is private, and one that is public already is refused.
+        dry_run: Only say what would be sent.
+        results: The folder of an `hf-swa eval` of this checkpoint, for the card and the report.
+    """
+    try:
+        validate_repo_id(repo)
+    except HFValidationError as error:
+        raise InputError(f"{repo!r} is not a Hub repository name such as you/my-model: {error}") from error
+    files, cleaned = _gather(Path(folder), results), []
+    for name in {*SCRUBBED, adapters.CONFIG_FILE} & set(files):
+        text = _text(files[name], name)
+        if (scrubbed := _TOKEN.sub("[removed]", _PATH.sub(_last_part, text))) != text:
+            cleaned.append(name)
+        files[name] = (scrubbed.replace(PLACEHOLDER, repo) if name == "README.md" else scrubbed).encode()
+    sizes = {name: data.stat().st_size if isinstance(data, Path) else len(data) for name, data in sorted(files.items())}
+    return Upload(repo, not public, sizes, sorted(cleaned), None if dry_run else _upload(files, repo, public))
+
+
+def _text(data: Path | bytes, name: str) -> str:
+    try:
+        return (data.read_bytes() if isinstance(data, Path) else data).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8 ({error})") from error
+
+
+def _last_part(match: re.Match[str]) -> str:
+    first, *parts = re.split(r"[/\\]+", match[0])
+    is_local = first or (match[0][0] == "/" and (parts[0] in _ROOTS or Path("/", parts[0]).is_dir()))
+    if not is_local:
+        return match[0]
+    return "~" if len(parts) == 2 and parts[0] in ("home", "Users") else parts[-1]
+
+
+def _gather(folder: Path, evaluated: str | os.PathLike[str] | None) -> dict[str, Path | bytes]:
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    files: dict[str, Path | bytes] = {
+        name: folder / name for name in (*AS_THEY_ARE, *SCRUBBED) if (folder / name).is_file()
+    }
+    if CONFIG in files:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        pattern, base, names = saved_pattern(config), getattr(config, BASE_KEY, None), weight_files(folder)
+        files |= {STUB_FILE: STUB.encode()} if pattern else {}
+        head = (config.architectures or [""])[0]
+    elif (folder / adapters.CONFIG_FILE).is_file() and (folder / adapters.WEIGHTS_FILE).is_file():
+        data = json.loads((folder / adapters.CONFIG_FILE).read_bytes())
+        pattern, head, _ = adapters.from_saved(data) if KEY in data else (None, "", None)
+        base = {"name": data.get("base_model_name_or_path") or "", "revision": data.get("revision")}
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base["name"]) or Path(base["name"]).exists():
+            raise InputError("this adapter's base model is not on the Hub; publish the merged checkpoint instead")
+        names = [adapters.CONFIG_FILE, adapters.WEIGHTS_FILE]
+        if "README.md" in files and "hf_swa" not in _text(files["README.md"], "README.md"):
+            del files["README.md"]  # PEFT's empty form, which does not say how to load this
+    else:
+        raise InputError(f"{folder} holds no checkpoint: it has no {CONFIG}, and no adapter in safetensors")
+    files |= {name: folder / name for name in names}
+    measured = read_results(evaluated or folder) if evaluated or "results.json" in files else None
+    if evaluated and measured:
+        if measured["pattern"] != (pattern and pattern.to_dict()):
+            raise InputError(f"{evaluated} measured another pattern than this checkpoint's")
+        files |= report_files(measured) | {"results.json": json.dumps(measured, indent=1).encode()}
+    if pattern and ("README.md" not in files or evaluated):
+        name = base["name"] if base else None
+        about: dict[str, Any] = {
+            "name": name or folder.resolve().name,
+            "on_hub": bool(name),
+            "license": licence_of(name),
+        }
+        files["README.md"] = model_card(pattern, about, measured, head, CONFIG not in files).encode()
+    return files
+
+
+def _upload(files: dict[str, Path | bytes], repo: str, public: bool) -> str:
+    api = HfApi()
+    try:
+        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+        info = api.model_info(repo)
+        if info.private == public:
+            raise InputError(
+                f"{repo} exists and is {'private' if info.private else 'public'}, so nothing was sent; "
+                f"{'leave out' if public else 'pass'} --public to upload there, or change its visibility on the Hub"
+            )
+        # An earlier checkpoint's weights might be loaded in place of the new ones.
+        there = [file.rfilename for file in info.siblings or ()]
+        stale = [name for name in there if is_weight_file(name) and name not in files and CONFIG in files]
+        operations = [CommitOperationAdd(name, data) for name, data in sorted(files.items())]
+        commit = api.create_commit(
+            repo, [*operations, *map(CommitOperationDelete, stale)], commit_message="Upload with hf_swa"
+        )
+    except HfHubHTTPError as error:
+        if error.response.status_code in (401, 403):
+            raise InputError(f"the Hub refuses to write to {repo}; log in with `hf auth login` ({error})") from error
+        raise
+    return str(commit.repo_url)

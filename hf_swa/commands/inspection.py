@@ -1,0 +1,104 @@
+"""`inspect`: what a pattern does to a model, from its config alone."""
+
+import os
+from typing import Any
+
+from ..adapt.budget import Scores, kv_bytes
+from ..errors import InputError
+from ..families import contexts, head_width, kv_heads, native_windows, rope_scaling
+from ..pattern import HeadGroup, Layers, Pattern, Rule, receptive_field
+from ..text import columns, size
+from .options import Options
+from .request import asks_for_pattern, requested_pattern
+from .source import read_config
+
+PICTURE = 24
+
+
+def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+    """The context, attended pairs, receptive field and KV bytes at `length` tokens, before and after the pattern."""
+    given, config = Options.of("inspect", options), read_config(os.fspath(model))
+    advertised, trained = contexts(config)
+    facts = {
+        "model_type": config.model_type,
+        "advertised_context": advertised,
+        "trained_context": trained,
+        "rope_scaling": rope_scaling(config),
+    }
+    pattern = None
+    if asks_for_pattern(given, config):
+        pattern, budget = requested_pattern(given, config, calibrates=False)
+        if budget:
+            pattern = budget.choose(Scores.read(given.scores, config, given.unit) if given.scores else None)
+    try:
+        windows = native_windows(config)
+    except InputError as error:
+        return facts | {"unsupported": str(error)}
+    length, heads = given.length or advertised or 0, kv_heads(config)
+    own = tuple((HeadGroup(Rule(window), tuple(range(heads))),) if window != 0 else () for window in windows)
+    slot = 2 * head_width(config) * (config.dtype.itemsize if config.dtype else 4)
+    facts |= {"layers": len(windows), "kv_heads": heads, "length": length, "before": _figures(own, length, slot)}
+    if pattern:
+        rule = Rule(pattern.window, pattern.sinks)
+        after = _figures(pattern.resolve(windows, heads), length, slot)
+        facts |= {
+            "window": pattern.window,
+            "sinks": pattern.sinks,
+            "full_heads": pattern.num_full_heads,
+            "full_head_pairs": Rule(None).pairs(length),
+            "windowed_head_pairs": rule.pairs(length),
+            "after": after | {"allocated_kv_bytes": kv_bytes(config, pattern, length)},
+            "mask": _picture(pattern, length),
+        }
+    return facts
+
+
+def _figures(layers: Layers, length: int, slot_bytes: int) -> dict[str, Any]:
+    groups = [group for layer in layers for group in layer]
+    return {
+        "pairs": sum(len(heads) * rule.pairs(length) for rule, heads in groups),
+        "receptive_field": receptive_field(layers),
+        "kv_bytes": slot_bytes * sum(len(heads) * rule.keys(length) for rule, heads in groups),
+    }
+
+
+def _picture(pattern: Pattern, length: int) -> list[str]:
+    """A row for each stretch of queries: # where they see some key of a stretch, . where only a full head does."""
+    count = min(length, PICTURE)
+    edges = [length * index // count for index in range(count + 1)]
+    return [
+        "".join(
+            "#" if edges[row] - (edges[column + 1] - 1) < pattern.window or edges[column] < pattern.sinks else "."
+            for column in range(row + 1)
+        )
+        for row in range(count)
+    ]
+
+
+def as_text(facts: dict[str, Any]) -> str:
+    def number(value: int | None, otherwise: str) -> str:
+        return f"{value:,}" if value else otherwise
+
+    scaling = ", ".join(f"{key}={value}" for key, value in (facts["rope_scaling"] or {}).items()) or "none"
+    rows = [
+        ["Advertised context", number(facts["advertised_context"], "not stated")],
+        ["Trained context, before RoPE scaling", number(facts["trained_context"], "not stated")],
+    ]
+    parts = [f"{columns(rows)}\nRoPE scaling: {scaling}"]
+    if "unsupported" in facts:
+        return "\n\n".join([*parts, f"It cannot be patched: {facts['unsupported']}."])
+    both = [facts[side] for side in ("before", "after") if side in facts]
+    rows = [
+        [f"At {facts['length']:,} tokens", *["Before", "After"][: len(both)]],
+        ["Attended pairs, all KV heads", *(f"{side['pairs']:,}" for side in both)],
+        ["Receptive field", *(number(side["receptive_field"], "whole text") for side in both)],
+        ["KV cache", *(size(side["kv_bytes"]) for side in both)],
+    ]
+    if "after" not in facts:
+        return "\n\n".join([*parts, columns(rows), "Give --window to see what a pattern changes."])
+    rows.insert(1, ["Attended pairs, one head", f"{facts['full_head_pairs']:,}", f"{facts['windowed_head_pairs']:,}"])
+    heads = f"{facts['full_heads']} of {facts['layers'] * facts['kv_heads']} KV heads full"
+    legend = "The mask, with queries down and keys across. # is seen; . is seen only by full heads:"
+    picture = "\n".join("  " + " ".join(row) for row in facts["mask"])
+    title = f"Window {facts['window']:,}, {facts['sinks']} sinks, {heads}.\n{columns(rows)}"
+    return "\n\n".join([*parts, title, f"{legend}\n{picture}"])

@@ -1,0 +1,69 @@
+"""From the options to the patterns that they ask for."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..adapt.budget import Budget
+from ..config import saved_pattern
+from ..errors import InputError
+from ..families import family_of, kv_heads, native_windows
+from ..patching import make_pattern
+from ..pattern import Pattern
+from .options import Options
+from .source import Source
+
+_BUDGET = ("full", "kv_budget", "kv_length", "scores")
+
+
+def asks_for_pattern(options: Options, config: Any) -> bool:
+    names = (*_BUDGET, "window", "sinks", "full_layers", "pattern")
+    return saved_pattern(config) is not None or any(getattr(options, name) is not None for name in names)
+
+
+def requested_pattern(options: Options, config: Any, calibrates: bool) -> tuple[Pattern, Budget | None]:
+    """The pattern before any calibration, and the budget that calibration is to fill."""
+    family_of(config)
+    budget, own = [name for name in _BUDGET if getattr(options, name) is not None], saved_pattern(config)
+    flags = budget + [name for name in ("window", "sinks", "full_layers") if getattr(options, name) is not None]
+    if options.pattern is not None:
+        if flags:
+            raise InputError(f"a pattern already says what {' and '.join(flags)} would; give one or the other")
+        pattern = options.pattern if isinstance(options.pattern, Pattern) else Pattern.read(options.pattern)
+        pattern.resolve(native_windows(config), kv_heads(config))
+        return pattern, None
+    if own and not flags:
+        return own, None
+    window = options.window or (own and own.window)
+    if window is None:
+        raise InputError("give a window, as in --window 4096, or a --pattern")
+    if budget and options.full_layers is not None:
+        raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
+    sinks = own.sinks if own and options.sinks is None else options.sinks
+    start = make_pattern(config, window, sinks, options.full_layers)
+    if options.full_layers is not None or not (calibrates or budget):
+        return start, None
+    return start, Budget(config, start, options.unit, options.full, options.kv_budget, options.kv_length)
+
+
+class Variant(NamedTuple):
+    """Weights, and the pattern to run them under."""
+
+    name: str
+    source: Source
+    pattern: Pattern | None
+
+
+def read_variant(given: Any, source: Source) -> Variant:
+    """A window, a pattern or a pattern file for `source`; or a checkpoint."""
+    if isinstance(given, Pattern):
+        name, pattern = f"window {given.window}, {given.sinks} sinks, {given.num_full_heads} full", given
+    elif str(given).isdecimal() and not Path(str(given)).exists():
+        name, pattern = f"window {given}", Pattern(int(given))
+    elif str(given).lower().endswith(".json"):
+        path = Path(given).absolute()
+        name, pattern = path.parent.name if path.name == "pattern.json" else path.stem, Pattern.read(given)
+    else:
+        other = Source(given)
+        return Variant(other.name, other, other.pattern)
+    pattern.resolve(native_windows(source.config), kv_heads(source.config))
+    return Variant(name, source, pattern)

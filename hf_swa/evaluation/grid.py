@@ -1,0 +1,40 @@
+"""The needle grid's questions: for each task and length, the same seeded samples for every model."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from ..data.haystack import Haystack, Question, TooShort
+from ..data.prompts import Frame
+from ..data.tasks import TASKS, USER_TASKS, Design
+from .reading import Reader
+from .scoring import score
+
+KINDS = ("needle", "control", "refusal")
+
+
+class Grid:
+    def __init__(self, tokenizer: Any, design: Design, chat: bool, seed: int, shortest: int) -> None:
+        """If the `shortest` length leaves no room for sentences, all wording is terse and has no chat template."""
+        self.tokenizer, self.design, self.seed = tokenizer, design, seed
+        self.frame, self.terse = Frame.chat(tokenizer) if chat else Frame.plain(tokenizer), False
+        if not self.fits("multikey", shortest):
+            self.frame, self.terse = Frame.plain(tokenizer), True
+
+    def questions(self, task: str, length: int, sample: int, prose: Sequence[int]) -> list[Question]:
+        stack = Haystack(self.tokenizer, self.frame, prose, length, sample, f"{task} {self.seed}", self.terse)
+        with contextlib.suppress(TooShort):
+            return (TASKS | USER_TASKS)[task].build(stack, self.design)
+        return []
+
+    def fits(self, task: str, length: int) -> bool:
+        return length > 0 and all(self.questions(task, min(length, 2**16), sample, [0]) for sample in range(4))
+
+    def measure(
+        self, reader: Reader, task: str, length: int, samples: int, prose: Sequence[int]
+    ) -> dict[str, list[dict[str, Any]]]:
+        records: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
+        for sample in range(samples):
+            for kind, record in score(reader, self.tokenizer, self.questions(task, length, sample, prose)):
+                records[kind].append({"task": task, "length": length, "sample": sample, **record})
+        return records

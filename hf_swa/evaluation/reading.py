@@ -1,0 +1,52 @@
+"""Having any causal language model read a text in steps."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ..attachment import CACHE
+from ..cache import WindowCache
+
+STEP = 4096  # a stock model builds a mask of this many rows to continue from its cache
+
+
+class Reader:
+    """Continues from the model's cache if that holds only keys and values, and otherwise reads from the start."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.cache = model, None
+        self.unread: list[int] = []
+        self.trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+        cache = self._forward([0, 0], 1, use_cache=True).get(CACHE)
+        self.continues = isinstance(cache, WindowCache) or (
+            type(cache) is DynamicCache
+            and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+        )
+
+    @torch.no_grad()
+    def _forward(self, ids: list[int], keep: int, **options: Any) -> Any:
+        options |= {"logits_to_keep": keep} if self.trims else {}
+        return self.model(torch.tensor([ids], device=self.model.device), **options)
+
+    def read(self, ids: list[int], keep: int) -> Tensor:
+        """The logits after each of the last `keep` tokens."""
+        if not self.continues:
+            self.unread = self.unread + ids
+            return self._forward(self.unread, keep, use_cache=False).logits[0, -keep:] if keep else torch.empty(0)
+        while isinstance(self.cache, DynamicCache) and len(ids) - keep > STEP:
+            self.read(ids[:STEP], 0)
+            ids = ids[STEP:]
+        output = self._forward(ids, max(keep, 1), use_cache=True, **({CACHE: self.cache} if self.cache else {}))
+        self.cache = output[CACHE]
+        return output.logits[0, output.logits.shape[1] - keep :]
+
+    def fork(self) -> "Reader":
+        """A reader that goes on from here by itself. A stock cache never writes in place, so its tensors are shared."""
+        other, layers = copy.copy(self), self.cache.layers if isinstance(self.cache, DynamicCache) else []
+        other.cache = copy.deepcopy(self.cache, {id(x): x for layer in layers for x in (layer.keys, layer.values)})
+        return other
