@@ -16,6 +16,7 @@ from hf_swa import Pattern
 from hf_swa.attention import attention
 from hf_swa.attention.plan import Setting, SpanPlan
 from hf_swa.layout import Ledger
+from hf_swa.rotary import Rotary
 
 from .contenders import build, native, patched, quarter_of_heads
 from .timing import Trial, call, check_agreement, generation, lora_step, prompts
@@ -69,7 +70,14 @@ class Bench:
 
         def ours(inv_freq: torch.Tensor | None) -> Any:
             plan = SpanPlan(
-                Setting(Pattern(window).resolve([None], groups), inv_freq, self.backend), None, ledger, spans
+                Setting(
+                    Pattern(window).resolve([None], groups),
+                    (None if inv_freq is None else Rotary(inv_freq),),
+                    self.backend,
+                ),
+                None,
+                ledger,
+                spans,
             )
             return lambda *x: attention(SimpleNamespace(layer_idx=0), *x, None, swa_plan=plan)[0].transpose(1, 2)
 

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hf_swa.attention import triton_backend
-from hf_swa.attention.base import Sinks
+from hf_swa.attention.base import Anchors
 from hf_swa.pattern import Rule
 from hf_swa.rotary import Turn
 
@@ -22,7 +22,7 @@ def launch_everything(length: int, width: int) -> None:
     q = torch.empty(1, 8, 4, length, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
     k = q[:, :, 0]
     late = torch.empty(1, 1, 1, length - 68, width, device="meta")
-    out = backend.attend(q, k, k, rule, 0, Sinks(k[:, :, :4], k[:, :, :4], Turn(late, late)), 1.0, 0.0)
+    out = backend.attend(q, k, k, rule, 0, [Anchors(k[:, :, :4], k[:, :, :4], Turn(late, late))], 1.0, 0.0)
     out.backward(torch.empty_like(out))
     turn = torch.empty(1, 1, 4, width, device="meta")
     backend.decode(q[:, :, :, 0], k, k, q.new_empty(1, 1, 1, length), Turn(turn, turn), 1.0)

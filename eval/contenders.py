@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import hf_swa
 
@@ -78,3 +78,12 @@ def native(model: Any, window: int, attention: str = "sdpa") -> Any:
     peer.load_state_dict(model.state_dict(), assign=True)
     peer.model.rotary_emb = model.model.rotary_emb
     return peer.eval()
+
+
+def longformer(roberta: Any, window: int) -> Any:
+    """Transformers' Longformer on a RoBERTa base model's weights, its global projections included."""
+    options = {**roberta.config.to_dict(), "model_type": "longformer", "attention_window": window}
+    peer = AutoModel.from_config(AutoConfig.for_model(**options), add_pooling_layer=roberta.pooler is not None)
+    weights = roberta.state_dict()
+    peer.load_state_dict({name: weights[name.replace("_global", "")] for name in peer.state_dict()})
+    return peer.to(roberta.device).eval()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from .errors import InputError, UnsupportedError
+from .errors import InputError, RollbackError, UnsupportedError
 from .layout import Ledger
 from .pattern import Layers, Rule
 
@@ -58,6 +58,7 @@ class Store:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.capacity = 0
+        self.pinned: Store | None = None  # copies of the pinned tokens' entries, in order
 
     def reserve(self, rows: int, slots: int, limit: int, like: Tensor) -> None:
         """Make the storage writable and at least `slots` long."""
@@ -77,7 +78,14 @@ class Store:
             values[:, :, : self.capacity] = self.values
         self.keys, self.values, self.capacity = keys, values, capacity
 
+    @property
+    def nbytes(self) -> int:
+        own = self.keys.nbytes + self.values.nbytes if self.capacity else 0
+        return own + (self.pinned.nbytes if self.pinned else 0)
+
     def take_rows(self, rows: Tensor) -> None:
+        if self.pinned:
+            self.pinned.take_rows(rows)
         if self.capacity:
             rows = rows.to(self.keys.device)
             self.keys, self.values = self.keys.index_select(0, rows), self.values.index_select(0, rows)
@@ -89,6 +97,13 @@ class Store:
             source = old.slots(new.held(counts, self.capacity).clip(0)).clip(max=self.keys.shape[2] - 1)
             index = torch.from_numpy(source).to(self.keys.device)[:, None, :, None]
             self.keys, self.values = self.keys.take_along_dim(index, 2), self.values.take_along_dim(index, 2)
+
+
+class RecurrentStates(DynamicCache):
+    """The stock cache of a model's linear-attention layers. Keys and values pass through it."""
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
 
 
 class WindowCache(Cache):
@@ -108,6 +123,7 @@ class WindowCache(Cache):
     def reset(self) -> None:
         self.stores = [[Store(group.rule) for group in layer] for layer in self.groups]
         self.ledger = Ledger()
+        self.recurrent: RecurrentStates | None = None
         self.room = self.usual_room  # ring slots beyond the window, for rolling back
         self.is_torn = False  # a call has written to the stores and not finished
         self.expects_prompt = False  # assisted decoding is about to send the whole text, cached part included
@@ -173,7 +189,7 @@ class WindowCache(Cache):
     @property
     def nbytes(self) -> int:
         """The memory allocated for keys and values."""
-        return sum(store.keys.nbytes + store.values.nbytes for store in self.each_store() if store.capacity)
+        return sum(store.nbytes for store in self.each_store())
 
     def activate_past_recording(self, **_: Any) -> None:
         """From now on, `crop` can take back everything added since the last `crop`."""
@@ -192,6 +208,10 @@ class WindowCache(Cache):
         if not columns:
             self.reset()
             return
+        if self.recurrent and columns < self.ledger.columns:
+            raise RollbackError(
+                "the states of linear-attention layers cannot go back; keep a copy.deepcopy of the cache"
+            )
         self.ledger = self.ledger.rewind(columns)
         if self.recording_from is not None:
             self.recording_from = columns
@@ -201,6 +221,8 @@ class WindowCache(Cache):
             rows = torch.arange(len(self.ledger.rows))[torch.as_tensor(indices, device="cpu")]
             for store in self.each_store():
                 store.take_rows(rows)
+            if self.recurrent:
+                self.recurrent.reorder_cache(rows)
             self.ledger = replace(self.ledger, rows=tuple(self.ledger.rows[row] for row in rows.tolist()))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

@@ -19,7 +19,12 @@ class Override:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.original)
+        """With the wrapper's own keyword-only parameters added."""
+        signature, own = inspect.signature(self.original), inspect.signature(self.wrapper).parameters.values()
+        added = [each for each in own if each.kind is each.KEYWORD_ONLY and each.name not in signature.parameters]
+        return signature.replace(
+            parameters=sorted([*signature.parameters.values(), *added], key=lambda each: each.kind)
+        )
 
     @functools.cached_property
     def parameter_names(self) -> list[str]:

@@ -14,11 +14,13 @@ from .checkpoint import adapters, saving
 from .checkpoint.origin import origin_of
 from .config import with_pattern, without_pattern
 from .errors import InputError, UnsupportedError
-from .families import family_of, kv_heads, native_windows, parents, transformers_models
+from .families import family_of, is_endless, kv_heads, native_windows, parents, transformers_models
 from .forward import base_forward, head_forward
 from .generation import hooks
 from .pattern import DEFAULT_SINKS, Pattern, indices
+from .rotary import EXACT_FROM, exact_forward
 
+STOCK_ANGLES = 4096  # below this position the model's own angles are good to 0.0003 radians, and are kept
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -53,7 +55,8 @@ def patch(
     Args:
         model: A Transformers model, with or without a head or a PEFT wrapper.
         pattern: A ready `Pattern`, instead of the other arguments.
-        window: How many tokens a windowed head sees, the current one included.
+        window: How many tokens a windowed head sees, the current one included. In an encoder, half of
+            this on each side.
         sinks: How many tokens at the start of a document it sees as well. Default 4.
         full_layers: Layers that keep full attention.
         full_heads: For each layer, the KV heads that keep full attention.
@@ -72,8 +75,8 @@ def patch(
     elif any(value is not None for value in (window, sinks, full_layers, full_heads)):
         raise InputError("pass either a Pattern or window, sinks, full_layers and full_heads, not both")
     layers = pattern.resolve(native_windows(config), kv_heads(config))
-    _check_structure(models)
-    if pattern.window >= (context := config.max_position_embeddings):
+    _check_structure(models, [layer for layer, groups in enumerate(layers) if groups])
+    if pattern.window // (1 + family.encoder) >= (context := config.max_position_embeddings):
         warnings.warn(
             f"the window of {pattern.window} tokens {'exceeds' if pattern.window > context else 'equals'} the model's "
             f"context of {context}, so it changes nothing within that context",
@@ -85,15 +88,23 @@ def patch(
     previous = attachment_of(base)
     origin, backend = (previous.origin, previous.backend) if previous else (origin_of(top), "auto")
     _replace_config(whole, config, with_pattern(config, pattern, origin))
-    vars(base)[ATTRIBUTE] = Attachment(pattern, layers, family, origin, backend)
+    vars(base)[ATTRIBUTE] = attachment = Attachment(
+        pattern, layers, family, origin, is_endless(config, pattern), backend
+    )
+    if family.rotary:
+        rotary, unaffected = getattr(base, family.rotary), min(pattern.window + pattern.sinks, 2**62)
+        vars(rotary)[EXACT_FROM] = max(unaffected, context if attachment.has_full_heads else STOCK_ANGLES)
+        overrides.install(rotary, "forward", exact_forward)
+        overrides.install(rotary, "_replicate_for_data_parallel", overrides.replicate)
     overrides.install(base, "forward", base_forward)
     for each in models:
         overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
         overrides.install(each, "state_dict", adapters.state_dict)
         overrides.install(each, "save_pretrained", saving.save_pretrained)
         overrides.install(each, "_replicate_for_data_parallel", overrides.replicate)
-    if top is not base and hasattr(type(top), "generate"):
+    if top is not base:
         overrides.install(top, "forward", head_forward)
+    if top is not base and hasattr(type(top), "generate"):
         overrides.install(top, "generate", hooks.generate)
         overrides.install(top, "_prepare_cache_for_generation", hooks.prepare_cache)
         for name in ("generate_batch", "init_continuous_batching"):
@@ -108,7 +119,9 @@ def unpatch(model: Model) -> Model:
         whole = _with_head(model)
         models = transformers_models(whole)
         base = models[-1]
-        del vars(base)[ATTRIBUTE]
+        if name := vars(base).pop(ATTRIBUTE).family.rotary:
+            del vars(getattr(base, name))[EXACT_FROM]
+            overrides.remove_all(getattr(base, name))
         _replace_config(whole, base.config, without_pattern(base.config))
         for each in models:
             overrides.remove_all(each)
@@ -145,7 +158,7 @@ def _mark_adapters(whole: nn.Module, top: Any) -> None:
             adapters.mark(configs, top)
 
 
-def _check_structure(models: list[Any]) -> None:
+def _check_structure(models: list[Any], layers: list[int]) -> None:
     base = models[-1]
     if models[0].base_model is not base:
         raise UnsupportedError(f"{type(models[0]).__name__} holds more than one model; patch each by itself")
@@ -156,10 +169,10 @@ def _check_structure(models: list[Any]) -> None:
         and "Attention" in type(module).__name__
         and type(module).forward.__module__.startswith("transformers.models.")
     ]
-    if [module.layer_idx for module in stock] != list(range(base.config.num_hidden_layers)):
+    if [module.layer_idx for module in stock] != layers or not layers:
         raise UnsupportedError(
             f"the patch would not take effect: found {len(stock)} stock attention layers in {type(base).__name__}, "
-            f"expected {base.config.num_hidden_layers} numbered in order. Custom attention code is not supported"
+            f"expected {len(layers) or 'some'} numbered in order. Custom attention code is not supported"
         )
 
 

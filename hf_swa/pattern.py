@@ -13,6 +13,8 @@ from .errors import InputError
 
 FORMAT_VERSION = 1
 DEFAULT_SINKS = 4
+MAX_PINS = 2048  # in one document
+NO_SOFTMAX = 0  # as a layer's own window: it has linear attention, and so no keys
 
 
 class Rule(NamedTuple):
@@ -20,6 +22,7 @@ class Rule(NamedTuple):
 
     window: int | None
     sinks: int = 0
+    pins: bool = False  # whether it also sees pinned tokens; a layer's own window does not
 
     def is_causal_for(self, tokens: int) -> bool:
         """Whether a document of this length is too short for the rule to hide or move any key."""
@@ -47,6 +50,12 @@ class HeadGroup(NamedTuple):
 
 
 Layers = tuple[tuple[HeadGroup, ...], ...]
+
+
+def own_layers(native_windows: list[int | None], kv_heads: int) -> Layers:
+    """A model's layers as they are without a pattern."""
+    heads = tuple(range(kv_heads))
+    return tuple(() if window == NO_SOFTMAX else (HeadGroup(Rule(window), heads),) for window in native_windows)
 
 
 def receptive_field(layers: Layers) -> int | None:
@@ -123,8 +132,8 @@ class Pattern:
         for layer, native in enumerate(native_windows):
             full = tuple(range(kv_heads)) if self.leaves_alone(native) else self.full_heads.get(layer, ())
             windowed = tuple(head for head in range(kv_heads) if head not in full)
-            groups = HeadGroup(Rule(self.window, self.sinks), windowed), HeadGroup(Rule(native), full)
-            layers.append(tuple(group for group in groups if group.heads))
+            groups = HeadGroup(Rule(self.window, self.sinks, True), windowed), HeadGroup(Rule(native), full)
+            layers.append(tuple(group for group in groups if group.heads and native != NO_SOFTMAX))
         return tuple(layers)
 
     def to_dict(self) -> dict[str, Any]:

@@ -15,17 +15,39 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 97
 ROTARY = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 8, "num_key_value_heads": 4}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GEMMA = {**ROTARY, "head_dim": 16, "query_pre_attn_scalar": 20}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+LINEAR = {
+    **ROTARY,
+    **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "partial_rotary_factor": 0.5},
+    "layer_types": ["full_attention", "linear_attention", "full_attention"],
+}
+SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 16}
 FIXTURES = {
+    "gemma": {**ROTARY, "head_dim": 16},
+    "gemma2": {**GEMMA, **SLIDING, "sliding_window": 3, "attn_logit_softcapping": 5.0},
+    "gemma3_text": {**GEMMA, **SLIDING, "sliding_window": 9},
     "gpt2": {"n_embd": 32, "n_head": 4, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "gpt_neox": {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 4},
+    "granite": {**ROTARY, "attention_multiplier": 0.2, "logits_scaling": 2.0, "residual_multiplier": 0.5},
     "llama": ROTARY,
     "ministral": {**ROTARY, "head_dim": 8},
     "mistral": ROTARY,
     "mixtral": {**ROTARY, "num_local_experts": 4},
+    "olmo2": ROTARY,
+    "phi3": {**ROTARY, "partial_rotary_factor": 0.75, "sliding_window": 11},
     "qwen2": ROTARY,
-    "qwen2_moe": {**ROTARY, **EXPERTS, "shared_expert_intermediate_size": 16},
+    "qwen2_moe": {**ROTARY, **SHARED_EXPERT},
     "qwen3": {**ROTARY, "head_dim": 16},
+    "qwen3_5_moe_text": {**LINEAR, **SHARED_EXPERT},
+    "qwen3_5_text": LINEAR,
     "qwen3_moe": {**ROTARY, **EXPERTS},
+    "qwen3_next": {**LINEAR, **SHARED_EXPERT},
+    "smollm3": {**ROTARY, "no_rope_layers": [1, 1, 0]},
 }
+ENCODERS = ("bert", "roberta", "xlm-roberta")
+NATIVE = {"gemma2": {0: 3, 2: 3}, "gemma3_text": {0: 9, 2: 9}, "phi3": dict.fromkeys(range(3), 11)}
 HYBRID = {"full_layers": [1], "full_heads": {0: [0, 1, 3], 2: [2]}}
 
 
@@ -40,7 +62,7 @@ def tiny(family="llama", seed=0, **overrides):
         "pad_token_id": 0,
     }
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **{**options, **FIXTURES[family], **overrides})
+    config = AutoConfig.for_model(family, **copy.deepcopy({**options, **FIXTURES[family], **overrides}))
     return AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
 
 
@@ -68,7 +90,7 @@ def tiny_tokenizer(chat=False):
 def pair(family="llama", window=4, sinks=2, config=None, **full):
     """A patched model, and the dense reference on the same weights."""
     model = tiny(family, **config) if config else copy.deepcopy(stock(family))
-    reference = Reference(model, window, sinks, **full)
+    reference = Reference(model, window, sinks, **full, native=NATIVE.get(family))
     return hf_swa.patch(model, window=window, sinks=sinks, **full), reference
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AttentionInterface
 
 
-def dense_attention(q, k, v, window, sinks, scale, inv_freq=None, positions=None):
+def dense_attention(q, k, v, window, sinks, scale, inv_freq=None, positions=None, pins=(), softcap=None):
     """One head: q, k and v are [tokens, width], not yet rotated. No window means full attention."""
     q, k, v = q.double(), k.double(), v.double()
     i = torch.arange(len(q), device=q.device)[:, None]
@@ -18,20 +18,25 @@ def dense_attention(q, k, v, window, sinks, scale, inv_freq=None, positions=None
     distance = positions[:, None] - positions[None]
     visible = j <= i
     if window is not None:
-        visible = visible & ((i - j < window) | (j < sinks))
+        pinned = torch.isin(j, torch.tensor(pins, dtype=torch.long, device=q.device)) & (j >= sinks) & (i - j >= window)
+        visible = visible & ((i - j < window) | (j < sinks) | pinned)
         distance = torch.where((j < sinks) & (i >= window + sinks), window + sinks - 1 - j, distance)
-    if inv_freq is None:
-        scores = q @ k.T
-    else:
-        q, k = (torch.complex(*x.chunk(2, -1)) for x in (q, k))
-        scores = (q[:, None] * k[None].conj() * torch.exp(1j * distance[..., None] * inv_freq.double())).real.sum(-1)
-    return (scores * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+        distance = torch.where(pinned, window - 1 + pinned.flip(1).cumsum(1).flip(1), distance)
+    rotated = 0 if inv_freq is None else 2 * len(inv_freq)
+    scores = q[:, rotated:] @ k[:, rotated:].T
+    if rotated:
+        q, k = (torch.complex(*x[:, :rotated].chunk(2, -1)) for x in (q, k))
+        scores = scores + (
+            q[:, None] * k[None].conj() * torch.exp(1j * distance[..., None] * inv_freq.double())
+        ).real.sum(-1)
+    scores = softcap * (scores * scale / softcap).tanh() if softcap else scores * scale
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v
 
 
-def _attention(module, q, k, v, _mask, scaling=None, rule=None, **_):
+def _attention(module, q, k, v, _mask, scaling=None, rule=None, softcap=None, **_):
     repeats = q.shape[1] // k.shape[1]
     heads = [
-        rule(module.layer_idx, head // repeats, q[0, head], k[0, head // repeats], v[0, head // repeats], scaling)
+        rule(module, head // repeats, q[0, head], k[0, head // repeats], v[0, head // repeats], scaling, softcap)
         for head in range(q.shape[1])
     ]
     return torch.stack(heads, 1)[None].to(q.dtype), None
@@ -47,23 +52,34 @@ class Reference:
         self.model.set_attn_implementation("dense_reference")
         self.window, self.sinks, self.native = window, sinks, native or {}
         self.full_layers, self.full_heads = full_layers, full_heads or {}
-        self.inv_freq = None
+        self.frequencies = {}
         if rotary := getattr(self.model.base_model, "rotary_emb", None):
-            self.inv_freq = rotary.inv_freq.clone()
-            rotary.inv_freq.zero_()
+            for name, buffer in rotary.named_buffers():
+                self.frequencies[name] = buffer.clone()
+            for buffer in rotary.buffers():
+                buffer.zero_()
 
-    def logits(self, ids, positions=None):
+    def inv_freq(self, module):
+        if not self.frequencies or not getattr(module, "use_rope", True):
+            return None
+        return self.frequencies["inv_freq" if "inv_freq" in self.frequencies else f"{module.layer_type}_inv_freq"]
+
+    def logits(self, ids, positions=None, pins=()):
         positions = torch.arange(len(ids), device=ids.device) if positions is None else positions
 
-        def rule(layer, head, q, k, v, scale):
-            native = self.native.get(layer)
-            full = layer in self.full_layers or head in self.full_heads.get(layer, ())
-            window, sinks = (native, 0) if full or (native and native <= self.window) else (self.window, self.sinks)
-            return dense_attention(q, k, v, window, sinks, scale, self.inv_freq, positions)
+        def rule(module, head, q, k, v, scale, softcap):
+            native = self.native.get(layer := module.layer_idx)
+            own = (
+                layer in self.full_layers
+                or head in self.full_heads.get(layer, ())
+                or (native and native <= self.window)
+            )
+            window, sinks, pinned = (native, 0, ()) if own else (self.window, self.sinks, pins)
+            return dense_attention(q, k, v, window, sinks, scale, self.inv_freq(module), positions, pinned, softcap)
 
         return self.model(ids[None], position_ids=positions[None], use_cache=False, rule=rule).logits[0]
 
-    def greedy(self, ids, count):
+    def greedy(self, ids, count, pins=()):
         for _ in range(count):
-            ids = torch.cat([ids, self.logits(ids)[-1:].argmax(-1)])
+            ids = torch.cat([ids, self.logits(ids, pins=pins)[-1:].argmax(-1)])
         return ids

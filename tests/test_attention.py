@@ -20,7 +20,7 @@ def attend(q, k, v, pattern, backend, **options):
     rows, heads, length, _ = k.shape
     real = np.ones((rows, length), dtype=bool)
     spans, ledger = Ledger().for_batch(rows).advance(real, real.cumsum(1) - 1, pattern.sinks)
-    plan = SpanPlan(Setting(pattern.resolve([None], heads), None, backend), None, ledger, spans)
+    plan = SpanPlan(Setting(pattern.resolve([None], heads), (None,), backend), None, ledger, spans)
     return attention(SimpleNamespace(layer_idx=0), q, k, v, None, swa_plan=plan, **options)[0]
 
 

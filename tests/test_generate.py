@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
-import hf_swa
 from hf_swa.generation import products
 
 from .models import DEVICE, HYBRID, close, left_padded, pair, tiny, tiny_tokenizer, tokens
@@ -136,15 +135,6 @@ def test_threads_generate_independently():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, prompts)) == list(map(run, prompts))
-
-
-def test_gpt2_past_its_position_table_says_why():
-    model = hf_swa.patch(tiny("gpt2", max_position_embeddings=32), window=4)
-    assert model(tokens(1, 32)).logits.shape[1] == 32
-    with pytest.raises(ValueError, match="32 learned positions"):
-        model(tokens(1, 33))
-    with pytest.raises(ValueError, match="32 learned positions"):
-        model.generate(tokens(1, 30), max_new_tokens=10)
 
 
 @pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import MistralForCausalLM
 
 import hf_swa
-from hf_swa.families import FAMILIES
 
-from .models import DEVICE, FIXTURES, HYBRID, close, left_padded, pair, tiny, tokens
+from .models import DEVICE, HYBRID, close, left_padded, pair, tiny, tokens
 from .reference import Reference
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -24,20 +23,6 @@ patterns = st.fixed_dictionaries(
         "full_heads": st.sampled_from([{}, {0: [1], 2: [0, 1, 3]}]),
     }
 )
-
-
-def test_every_family_has_a_fixture():
-    assert set(FIXTURES) == set(FAMILIES)
-
-
-@pytest.mark.parametrize("full", [{}, HYBRID], ids=["windowed", "hybrid"])
-@pytest.mark.parametrize("family", FIXTURES)
-def test_family_equals_reference_in_forward_and_generate(family, full):
-    model, reference = pair(family, **full)
-    ids = tokens(1, 23)
-    close(model(ids).logits[0], reference.logits(ids[0]))
-    out = model.generate(ids, max_new_tokens=8, return_dict_in_generate=True, output_logits=True, prefill_chunk_size=5)
-    close(torch.cat(out.logits), reference.logits(out.sequences[0])[22:-1])
 
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])

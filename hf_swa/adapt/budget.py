@@ -12,7 +12,7 @@ import torch
 
 from ..cache import allocated_slots
 from ..errors import InputError
-from ..families import head_width, kv_heads, native_windows
+from ..families import head_width, kv_heads, native_windows, softmax_layers
 from ..pattern import Pattern, check_format, share, whole_number
 
 FORMAT_VERSION = 1
@@ -54,7 +54,7 @@ def kv_bytes(config: Any, pattern: Pattern | None, length: int) -> int:
     """What the cache allocates for one row of `length` tokens, in the model's dtype; unpatched without a pattern."""
     windows, heads = native_windows(config), kv_heads(config)
     if pattern is None:
-        slots = heads * sum(min(length, window or length) for window in windows)
+        slots = heads * sum(length if window is None else min(length, window) for window in windows)
     else:
         slots = allocated_slots(pattern.resolve(windows, heads), length)
     return slots * 2 * head_width(config) * (config.dtype or torch.float32).itemsize
@@ -77,7 +77,7 @@ class Budget:
         self.choices = [(layer, heads) for layer in self.layers for heads in groups]
         if kv_budget is None:
             full = share("full", DEFAULT_FULL if full is None else full)
-            self.count = min(int(full * config.num_hidden_layers * len(groups) + 1e-9), len(self.choices))
+            self.count = min(int(full * softmax_layers(config) * len(groups) + 1e-9), len(self.choices))
         else:
             self.count = self._affordable(kv_budget, whole_number("kv_length", kv_length, 1))
 

@@ -24,8 +24,8 @@ from ..data.files import Data
 from ..data.prompts import Sample
 from ..data.retrieval import RetrievalSamples
 from ..data.sampling import sample_corpus
-from ..errors import InputError
-from ..families import kv_heads, native_windows, transformers_models
+from ..errors import InputError, UnsupportedError
+from ..families import is_encoder, kv_heads, logits_of, native_windows, transformers_models
 from ..patching import patch, set_backend, unpatch
 from ..pattern import DEFAULT_SINKS, Pattern, whole_number
 from .budget import Budget, Scores
@@ -94,6 +94,8 @@ def calibrate(
     check_has_effect(top.config, start)
     budget, unaffected = Budget(top.config, start, unit, full, kv_budget, kv_length), window + sinks
     steps = None if calibration_steps is None else whole_number("calibration_steps", calibration_steps, 1)
+    if is_encoder(top.config) and scores is None:
+        raise UnsupportedError("calibration needs a causal language model, not an encoder")
     if top.get_output_embeddings() is None and scores is None:
         raise InputError("calibration needs the model's language-model head; load it with AutoModelForCausalLM")
     if save_scores is not None and not Path(save_scores).parent.is_dir():
@@ -200,7 +202,7 @@ def score_heads(
         return whole
 
     for step in tqdm(range(steps), desc="Calibrating", unit="step"):
-        loss = _loss(focus, model.get_output_embeddings(), *hidden_states(model, samples[step], spread(gates)))
+        loss = _loss(focus, logits_of(model), *hidden_states(model, samples[step], spread(gates)))
         (gradient,) = torch.autograd.grad(loss, gates)
         if not gradient.isfinite().all():
             raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")

@@ -8,6 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from ..families import logits_of
 from .losses import cross_entropy, divergence
 from .passes import unpatched_plan
 
@@ -34,7 +35,7 @@ def self_distillation(
     inputs = {"input_ids": input_ids, "position_ids": position_ids, "use_cache": False}
     with torch.no_grad(), _adapter_off(model):
         teacher = model.base_model(**inputs, swa_plan=unpatched_plan(model, position_ids))[0]
-    student, head = model.base_model(**inputs)[0], model.get_output_embeddings()
+    student, head = model.base_model(**inputs)[0], logits_of(model)
     answers, text = (divergence(head, student[rows], teacher[rows]) for rows in (retrieved, scored))
     return {"loss": answers + TEXT_WEIGHT * text}
 
@@ -43,4 +44,4 @@ def next_token(
     model: Any, _: Callable[..., Any], /, input_ids: Tensor, position_ids: Tensor, scored: Tensor, retrieved: Tensor
 ) -> dict[str, Tensor]:
     hidden = model.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
-    return {"loss": cross_entropy(model.get_output_embeddings(), hidden[scored], input_ids.roll(-1, 1)[scored])}
+    return {"loss": cross_entropy(logits_of(model), hidden[scored], input_ids.roll(-1, 1)[scored])}

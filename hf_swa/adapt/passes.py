@@ -9,7 +9,7 @@ from ..attachment import attachment_of
 from ..attention.plan import SpanPlan
 from ..families import kv_heads, native_windows, transformers_models
 from ..layout import Ledger
-from ..pattern import HeadGroup, Layers, Rule
+from ..pattern import Layers, own_layers
 
 
 class _Gated:
@@ -17,6 +17,7 @@ class _Gated:
 
     def __init__(self, full: SpanPlan, windowed: SpanPlan, gates: Tensor) -> None:
         self.full, self.windowed, self.gates = full, windowed, gates
+        self.setting = full.setting
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
         full, windowed = (plan.attend(layer, q, k, v, scale, dropout) for plan in (self.full, self.windowed))
@@ -32,14 +33,10 @@ def _plan(base: Any, position_ids: Tensor, layers: Layers | None) -> SpanPlan:
     return SpanPlan(attachment.setting(base, layers), None, ledger, spans)
 
 
-def _own_layers(config: Any) -> Layers:
-    return tuple((HeadGroup(Rule(window), tuple(range(kv_heads(config)))),) for window in native_windows(config))
-
-
 def unpatched_plan(model: Any, position_ids: Tensor) -> SpanPlan:
     """Pass as `swa_plan=` to compute what the model would without its patch."""
     base = transformers_models(model)[-1]
-    return _plan(base, position_ids, _own_layers(base.config))
+    return _plan(base, position_ids, own_layers(native_windows(base.config), kv_heads(base.config)))
 
 
 def gated_plan(model: Any, position_ids: Tensor, gates: Tensor) -> _Gated:

@@ -10,7 +10,7 @@ from ..errors import UnsupportedError
 from .plan import Plan
 
 IMPLEMENTATION = "hf_swa"
-_REFUSED = {"softcap": "soft-capping", "s_aux": "learned sink logits", "position_bias": "a position bias (ALiBi)"}
+_REFUSED = {"s_aux": "learned sink logits", "position_bias": "a position bias (ALiBi)"}
 
 
 @torch.compiler.disable  # the layout differs from call to call, and must not cause recompiles
@@ -33,6 +33,8 @@ def attention(
     for name, feature in _REFUSED.items():
         if kwargs.get(name) is not None:
             raise UnsupportedError(f"hf_swa does not compute attention with {feature}")
+    if kwargs.get("softcap") != swa_plan.setting.softcap:
+        raise UnsupportedError("this layer's soft-capping is not the one in the model's config")
     layer: Any = module.layer_idx
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     device = query.device.type

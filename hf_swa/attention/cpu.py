@@ -11,7 +11,7 @@ _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class _WithSinks(torch.autograd.Function):
+class _WithAnchors(torch.autograd.Function):
     """Given the joint output and log-sum-exp, the kernel's backward is exact for its share of the keys."""
 
     @staticmethod
@@ -56,12 +56,12 @@ class Cpu(Portable):
         k: Tensor,
         v: Tensor,
         bias: Tensor,
-        sinks: tuple[Tensor, Tensor] | None,
+        anchors: tuple[Tensor, Tensor] | None,
         scale: float,
         dropout: float,
     ) -> Tensor:
         if dropout:
-            return super().blocks(q, k, v, bias, sinks, scale, dropout)
-        if sinks is None:
+            return super().blocks(q, k, v, bias, anchors, scale, dropout)
+        if anchors is None:
             return _forward(q, k, v, attn_mask=bias, scale=scale)[0]
-        return _WithSinks.apply(q, k, v, bias, *sinks, scale)
+        return _WithAnchors.apply(q, k, v, bias, *anchors, scale)

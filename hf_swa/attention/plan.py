@@ -11,11 +11,11 @@ from torch import Tensor
 from ..cache import Store, WindowCache
 from ..errors import UnsupportedError
 from ..layout import Ledger, Span
-from ..pattern import Layers, Rule
-from ..rotary import Turn, shift
+from ..pattern import MAX_PINS, Layers, Rule
+from ..rotary import Rotary, Turn
 from .backends import choose_backend
-from .base import Sinks
-from .portable import sdpa
+from .base import Anchors
+from .portable import Portable, sdpa
 
 T = TypeVar("T")
 SHORT = 128  # ragged batches up to this many columns, if within the window, go through one masked call
@@ -29,8 +29,9 @@ class Setting(NamedTuple):
     """What a plan needs to know of the model."""
 
     layers: Layers
-    inv_freq: Tensor | None  # None without rotary positions
+    rotaries: tuple[Rotary | None, ...]  # of each layer
     backend: str
+    softcap: float | None = None
 
 
 class Plan(ABC):
@@ -39,7 +40,9 @@ class Plan(ABC):
     def __init__(self, setting: Setting, cache: WindowCache | None, ledger: Ledger) -> None:
         self.setting, self.cache = setting, cache
         self.batch, self.longest = len(ledger.rows), ledger.longest
+        self.most_pins = max((len(row.pins) for row in ledger.rows), default=0)
         self.layers_run = 0
+        self.rotary: Rotary | None = None  # of the layer that is running
         self._memo: dict[Any, Any] = {}
 
     def once(self, key: Any, like: Tensor, make: Callable[[], T]) -> T:
@@ -52,7 +55,7 @@ class Plan(ABC):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
         """From Transformers' [batch, heads, tokens, width] to its [batch, tokens, heads, width]."""
         self.layers_run += 1
-        groups = self.setting.layers[layer]
+        groups, self.rotary = self.setting.layers[layer], self.setting.rotaries[layer]
         q = q.unflatten(1, (k.shape[1], -1))
         if len(groups) == 1:
             out = self.group(groups[0].rule, self.store(layer, 0, k), q, k, v, scale, dropout)
@@ -78,7 +81,14 @@ class Plan(ABC):
         store = self.cache.stores[layer][index]
         limit = self.cache.ring(store.rule).limit
         store.reserve(self.batch, max(min(self.longest, limit), 1), limit, like)
+        if store.rule.pins and self.most_pins:
+            store.pinned = store.pinned or Store(store.rule)
+            store.pinned.reserve(self.batch, self.most_pins, MAX_PINS, like)
         return store
+
+    def backend(self, name: str, q: Tensor, dropout: float, pins: int) -> Portable:
+        is_plain = self.rotary is None or 2 * len(self.rotary.inv_freq) == q.shape[-1]
+        return choose_backend(name, q, dropout, self.setting.softcap, is_plain, pins)
 
     @abstractmethod
     def group(
@@ -118,7 +128,7 @@ class SpanPlan(Plan):
             out = q * 0
         elif self.spans[0].columns.shape == (batch, columns):
             out = self._span(0, rule, store, q, k, v, scale, dropout)
-        elif columns <= SHORT and rule.is_causal_for(columns) and not any(span.start for span in self.spans):
+        elif columns <= SHORT and self._sees_all(rule, columns) and not any(span.start for span in self.spans):
             out = sdpa(q, k, v, scale, dropout, self.once("short", q, lambda: self._short_mask(batch, columns, q)))
         else:
             out = self._ragged(rule, store, q, k, v, scale, dropout)
@@ -127,7 +137,18 @@ class SpanPlan(Plan):
             row, column, cache_row, slot = self.once(("write", rule), k, lambda: self._writes(rule, k))
             store.keys[cache_row, :, slot] = k[row, :, column]
             store.values[cache_row, :, slot] = v[row, :, column]
+            if store.pinned and self.most_pins:
+                row, column, cache_row, slot = self.once("pin writes", k, lambda: self._writes(None, k))
+                store.pinned.keys[cache_row, :, slot] = k[row, :, column]
+                store.pinned.values[cache_row, :, slot] = v[row, :, column]
         return out
+
+    def _sees_all(self, rule: Rule, tokens: int) -> bool:
+        """Whether plain attention is right for a document of this length."""
+        return rule.is_causal_for(tokens) and not self.setting.softcap
+
+    def _visible(self, same_document: np.ndarray) -> np.ndarray:
+        return np.tril(same_document)
 
     def _ragged(
         self, rule: Rule, store: Store | None, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float
@@ -153,29 +174,52 @@ class SpanPlan(Plan):
         self, index: int, rule: Rule, store: Store | None, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float
     ) -> Tensor:
         span = self.spans[index]
+        pinned = self._pinned(index, rule, store, k, v) if rule.pins and len(span.pins) else []
         if span.start and store is not None:
             slots = self.once(("read", rule, span.start), k, lambda: self._reads(rule, span.start, k))
             k = torch.cat([store.keys[span.rows, :, slots], k], 2)
             v = torch.cat([store.values[span.rows, :, slots], v], 2)
-        sinks = None
-        if rule.sinks and not rule.is_causal_for(span.end):
-            turn_queries, turn_keys = self.once(("turns", index), q, lambda: self._turns(span, rule, q))
-            keys = k[:, :, : rule.sinks]
-            sinks = Sinks(turn_keys(keys) if turn_keys else keys, v[:, :, : rule.sinks], turn_queries)
-        backend = choose_backend(self.setting.backend, q, dropout)
-        return backend.attend(q, k, v, rule, span.start, sinks, scale, dropout)
+        sinks = []
+        if rule.window is not None and rule.sinks and not rule.is_causal_for(span.end):
+            edge, key = rule.window + rule.sinks - 1, ("sinks", index, self.rotary)
+            turns = self.once(key, q, lambda: self._turns(span, rule, span.sink_positions, np.array(edge), q))
+            sinks = [_anchors(k[:, :, : rule.sinks], v[:, :, : rule.sinks], *turns)]
+        backend = self.backend(self.setting.backend, q, dropout, len(pinned))
+        return backend.attend(q, k, v, rule, span.start, sinks + pinned, scale, dropout)
 
-    def _turns(self, span: Span, rule: Rule, like: Tensor) -> tuple[Turn | None, Turn | None]:
-        """Move the queries past the first `window + sinks` tokens to the last of those, and sink `j` to `j`."""
-        inv_freq = self.setting.inv_freq
-        if inv_freq is None or rule.window is None:
+    def _pinned(self, index: int, rule: Rule, store: Store | None, k: Tensor, v: Tensor) -> list[Anchors]:
+        """The pinned tokens that have left some query's window. Each query sees them in a row just before its own."""
+        span, window = self.spans[index], rule.window
+        assert window is not None
+        cached, count = np.searchsorted(span.pins, [span.start, span.end - window]).tolist()
+        if not count:
+            return []
+
+        def layout() -> tuple[Any, ...]:
+            late = np.arange(span.start + rule.early_queries(span.start, span.length), span.end)
+            left = np.searchsorted(span.pins, late - window, "right")
+            bias = torch.from_numpy(np.where(np.arange(count) < left[:, None], 0, -np.inf).astype(np.float32))
+            new = torch.from_numpy(span.pins[cached:count] - span.start).to(k.device)
+            return new, *self._turns(span, rule, span.pin_positions[:, :count], window - 1 + left, k), bias.to(k.device)
+
+        new, *rest = self.once(("pins", index, self.rotary), k, layout)
+        k, v = k[:, :, new], v[:, :, new]
+        if cached and store and store.pinned:
+            k = torch.cat([store.pinned.keys[span.rows, :, : min(cached, count)], k], 2)
+            v = torch.cat([store.pinned.values[span.rows, :, : min(cached, count)], v], 2)
+        return [_anchors(k, v, *rest)]
+
+    def _turns(
+        self, span: Span, rule: Rule, keys_at: np.ndarray, queries_to: np.ndarray, like: Tensor
+    ) -> tuple[Turn | None, Turn | None]:
+        """Move the queries past the first `window + sinks` tokens to `queries_to`, and anchor `j` to `j`."""
+        if self.rotary is None:
             return None, None
-        edge, home = rule.window + rule.sinks - 1, np.arange(rule.sinks)
         late = span.positions[:, None, None, rule.early_queries(span.start, span.length) :]
-        queries = Turn.by(shift(inv_freq, late[:1] if (late == late[:1]).all() else late, edge), like)
-        if (span.sink_positions == home).all():
+        queries = Turn.by(self.rotary.shift(late[:1] if (late == late[:1]).all() else late, queries_to), like)
+        if (keys_at == (home := np.arange(keys_at.shape[1]))).all():
             return queries, None
-        return queries, Turn.by(shift(inv_freq, span.sink_positions[:, None], home), like)
+        return queries, Turn.by(self.rotary.shift(keys_at[:, None], home), like)
 
     def _input_rows(self, span: Span) -> np.ndarray:
         return np.arange(span.rows.start, span.rows.stop)[:, None] - self.first_row
@@ -184,7 +228,7 @@ class SpanPlan(Plan):
         document = np.full((batch, columns), -1)  # padding is a document of its own, so it stays finite
         for index, span in enumerate(self.spans):
             document[self._input_rows(span), span.columns] = index
-        visible = np.tril(document[:, None, :, None] == document[:, None, None, :])
+        visible = self._visible(document[:, None, :, None] == document[:, None, None, :])
         return torch.from_numpy(visible).to(like.device)
 
     def _reads(self, rule: Rule, start: int, like: Tensor) -> slice | Tensor:
@@ -195,18 +239,26 @@ class SpanPlan(Plan):
         tokens = np.r_[: rule.sinks, start - rule.window + 1 : start]
         return torch.from_numpy(self.cache.ring(rule).slots(tokens)).to(like.device)
 
-    def _writes(self, rule: Rule, like: Tensor) -> tuple[Tensor, ...]:
-        """For each token that the cache keeps: its row and column in the input, and its row and slot in the store."""
+    def _writes(self, rule: Rule | None, like: Tensor) -> tuple[Tensor, ...]:
+        """For each token that a store keeps: its row and column in the input, and its row and slot in the store.
+
+        Without a rule, for the store of pinned tokens.
+        """
         assert self.cache is not None
-        ring = self.cache.ring(rule)
         writes = []
-        for span in self.spans:
-            if span.is_last:
-                tokens = np.arange(span.start, span.end)
-                kept = (tokens < ring.sinks) | (tokens >= span.end - ring.size)
-                rows = self._input_rows(span)
-                parts = np.broadcast_arrays(
-                    rows, span.columns[:, kept], rows + self.first_row, ring.slots(tokens[kept])
-                )
-                writes.append(np.stack(parts).reshape(4, -1))
+        for span in (span for span in self.spans if span.is_last):
+            if rule is None:
+                slots = ((span.pins >= span.start) & (span.pins < span.end)).nonzero()[0]
+                tokens = span.pins[slots]
+            else:
+                ring, tokens = self.cache.ring(rule), np.arange(span.start, span.end)
+                tokens = tokens[(tokens < ring.sinks) | (tokens >= span.end - ring.size)]
+                slots = ring.slots(tokens)
+            rows = self._input_rows(span)
+            parts = np.broadcast_arrays(rows, span.columns[:, tokens - span.start], rows + self.first_row, slots)
+            writes.append(np.stack(parts).reshape(4, -1))
         return torch.from_numpy(np.concatenate(writes, 1)).to(like.device).unbind()
+
+
+def _anchors(k: Tensor, v: Tensor, queries: Turn | None, keys: Turn | None, bias: Tensor | None = None) -> Anchors:
+    return Anchors(keys(k) if keys else k, v, queries, bias)

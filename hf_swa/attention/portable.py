@@ -7,7 +7,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from ..pattern import Rule
 from ..rotary import Turn
-from .base import Sinks
+from .base import Anchors
 
 
 def band_bias(block: int, keys: int, window: int, repeats: int, like: Tensor) -> Tensor:
@@ -31,17 +31,29 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, mask: Te
 
 
 class Portable:
+    """Attention for rows of equal length, each within one document and free of padding. The others build on it."""
+
     largest_block = 1024
+    softcap: float | None = None
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, start: int, sinks: Sinks | None, scale: float, dropout: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rule: Rule,
+        start: int,
+        anchors: list[Anchors],
+        scale: float,
+        dropout: float,
     ) -> Tensor:
+        """`q` begins at token `start`. `k` and `v` hold the sinks, then every later token in the windows of `q`."""
         length = q.shape[3]
         early = rule.early_queries(start, length)
         if rule.window is None or early == length:
             return self.causal(q, k, v, scale, dropout)
         seen = length - early + rule.window - 1
-        out = self.band(q[:, :, :, early:], k[:, :, -seen:], v[:, :, -seen:], rule.window, sinks, scale, dropout)
+        out = self.band(q[:, :, :, early:], k[:, :, -seen:], v[:, :, -seen:], rule.window, anchors, scale, dropout)
         if early:
             head = self.causal(q[:, :, :, :early], k[:, :, : start + early], v[:, :, : start + early], scale, dropout)
             out = torch.cat([head, out], 3)
@@ -56,9 +68,20 @@ class Portable:
         return sdpa(q, k, v, scale, dropout, mask)
 
     def band(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Sinks | None, scale: float, dropout: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int,
+        anchors: list[Anchors],
+        scale: float,
+        dropout: float,
+        hidden: Tensor | None = None,
     ) -> Tensor:
-        """Every query sees a whole window. Blocks of queries become heads, so one call and one small mask serve all."""
+        """Every query sees a whole window, less the `hidden` keys.
+
+        Blocks of queries become heads, so one call and one small mask serve all.
+        """
         rows, groups, repeats, length, _ = q.shape
         blocks = -(-length // min(max(window // 4, 32), self.largest_block))
         block = -(-length // blocks)
@@ -74,8 +97,14 @@ class Portable:
             return x.reshape(rows * groups, blocks, repeats * block, -1)
 
         k, v = (padded(x, spare).flatten(0, 1).unfold(1, keys, block).mT for x in (k, v))
-        scored = (fold(sinks.scores(q, scale)), sinks.values.flatten(0, 1)[:, None]) if sinks else None
-        out = self.blocks(fold(q), k, v, band_bias(block, keys, window, repeats, q), scored, scale, dropout)
+        bias, scored = band_bias(block, keys, window, repeats, q), None
+        if hidden is not None:  # finite, as it may hide a whole window
+            absent = padded(hidden[:, None], spare).unfold(0, keys, block)
+            bias = torch.where(absent, bias.clamp(max=torch.finfo(q.dtype).min / 2), bias)[None]
+        if anchors:
+            scores = torch.cat([each.scores(q, scale, self.softcap) for each in anchors], -1)
+            scored = fold(scores), torch.cat([each.values for each in anchors], 2).flatten(0, 1)[:, None]
+        out = self.blocks(fold(q), k, v, bias, scored, scale, dropout)
         out = out.unflatten(2, (repeats, block)).transpose(1, 2)
         return out.reshape(rows, groups, repeats, blocks * block, -1)[:, :, :, :length]
 
@@ -85,34 +114,41 @@ class Portable:
         k: Tensor,
         v: Tensor,
         bias: Tensor,
-        sinks: tuple[Tensor, Tensor] | None,
+        anchors: tuple[Tensor, Tensor] | None,
         scale: float,
         dropout: float,
     ) -> Tensor:
-        """One softmax over the window and the sinks, which come as (scores, values).
+        """One softmax over the window and the anchors, which come as (scores, values).
 
         SDPA takes no ready scores, so they ride in extra channels of the query, each picked out by a one-hot key.
         """
         width = q.shape[-1]
-        if sinks:
-            sink_scores, sink_values = sinks
-            count = sink_scores.shape[-1]
+        if anchors:
+            anchor_scores, anchor_values = anchors
+            count = anchor_scores.shape[-1]
             extra = count + -count % 8  # fused kernels want widths in multiples of 8
             picks = F.pad(torch.eye(count, extra, dtype=q.dtype, device=q.device) / scale, (width, 0))
-            q = torch.cat([q, F.pad(sink_scores.to(q.dtype), (0, extra - count))], -1)
+            q = torch.cat([q, F.pad(anchor_scores.to(q.dtype), (0, extra - count))], -1)
             k = torch.cat([picks.expand(*k.shape[:2], -1, -1), F.pad(k, (0, extra))], 2)
-            v = F.pad(torch.cat([sink_values.expand(*v.shape[:2], -1, -1), v], 2), (0, extra))
+            v = F.pad(torch.cat([anchor_values.expand(*v.shape[:2], -1, -1), v], 2), (0, extra))
             bias = F.pad(bias, (count, 0))
         out = F.scaled_dot_product_attention(q.contiguous(), k.contiguous(), v.contiguous(), bias, dropout, scale=scale)
         return out[..., :width]
 
     def decode(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, turn: Turn | None, scale: float) -> Tensor:
+        """One token, `q` [rows, KV heads, query heads of each, width], against slots of the cache.
+
+        `bias` [rows, 1, 1, slots] hides slots; `turn` [rows, 1, sinks, width] moves the keys in the first slots.
+        """
         if turn is None:
-            return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+            return self.one_token(q, k, v, bias, scale)
         # Turning the sinks in place for this one call saves copying the window.
         sinks = k[:, :, : turn.cos.shape[2]]
         original = sinks.clone()
         sinks.copy_(turn(original))
-        out = F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+        out = self.one_token(q, k, v, bias, scale)
         sinks.copy_(original)
         return out
+
+    def one_token(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING
 
 from .. import machine
 from ..commands.source import Source
@@ -54,7 +54,7 @@ def stock_config(patched: Any, pattern: Pattern) -> Any:
     config = without_pattern(patched)
     kind, family = config.model_type, family_of(config)
     target = "ministral" if kind in ("llama", "mistral") else kind
-    if target == kind and not family.native_window:
+    if (target == kind and not family.native_window) or kind == "gemma3_text":  # whose rotary follows the layer's type
         raise UnsupportedError(f"no stock architecture computes {kind} with a window, so no pattern can be exported")
     if kind == "llama" and (config.attention_bias or config.mlp_bias):
         raise UnsupportedError("this Llama has biases and Ministral has none, so no pattern can be exported")
@@ -64,15 +64,15 @@ def stock_config(patched: Any, pattern: Pattern) -> Any:
     windows = [groups[0].rule.window for groups in layers]
     # A stock model has one width of window, which the layers that have their own must share.
     native = next((window for window in own if window), None)
-    width = native if native and len({window for window in windows if window}) > 1 else pattern.window
+    width = pattern.window
     reasons = {
         "it has sink tokens": any(rule.sinks for groups in layers for rule, _ in groups),
         "it mixes full and windowed heads in a layer": any(len(groups) > 1 for groups in layers),
-        f"its layers have windows of {pattern.window} and of {native}": width != pattern.window,
+        f"its layers have windows of {pattern.window} and of {native}": not set(windows) <= {width, None},
         f"{kind} cannot mix full and windowed layers": not by_layer and len(set(windows)) > 1,
     }
     if found := [reason for reason, holds in reasons.items() if holds]:
-        heads = "--full 0" if native and native > width else heads
+        heads, width = "--full 0" if native and native > width else heads, min(width, native or width)
         raise UnsupportedError(
             f"no stock architecture computes this pattern: {'; '.join(found)}. For a model that can be exported, run "
             f"`hf-swa convert MODEL --window {width} --sinks 0 {heads} --out DIR`"
@@ -93,20 +93,15 @@ def stock_config(patched: Any, pattern: Pattern) -> Any:
 def _compare(source: Source, folder: Path, device: torch.device) -> dict[str, Any]:
     """The logits past the window, in float32, one model at a time."""
     assert source.pattern
-    exported = AutoTokenizer.from_pretrained(folder)
-    if exported(SAMPLE).input_ids != source.tokenizer(SAMPLE).input_ids:
+    exported = Source(folder)
+    if exported.tokenizer(SAMPLE).input_ids != source.tokenizer(SAMPLE).input_ids:
         raise UnsupportedError("the exported model would tokenize text differently, so nothing was written")
     window = source.pattern.window
     length = window + min(window, 512) + COMPARED
     ids = torch.randint(source.config.vocab_size, (length,), generator=torch.Generator().manual_seed(0)).tolist()
     expected = Reader(patch(source.load(device, torch.float32), source.pattern)).read(ids, COMPARED)
     gc.collect()
-    stock = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        device_map=device,
-        attn_implementation="eager" if getattr(source.config, "attn_logit_softcapping", None) else "sdpa",
-    )
+    stock = exported.load(device, torch.float32)
     difference = float((Reader(stock).read(ids, COMPARED) - expected).abs().max())
     if not difference <= TOLERANCE * float(expected.abs().max()):
         raise UnsupportedError(

@@ -15,7 +15,9 @@ from ..data.corpus import prose
 from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
 from ..errors import InputError
+from ..families import native_windows
 from ..patching import patch
+from ..pattern import NO_SOFTMAX
 from .job import MOST_DEFAULT_STEPS, Job
 
 SECONDS = 400
@@ -39,8 +41,9 @@ class Adaptation:
         if options.lora_targets:
             with torch.device("meta"):
                 self._add_adapter(AutoModelForCausalLM.from_config(job.source.config))
+        packs = NO_SOFTMAX not in native_windows(job.source.config)
         self.packed = job.data and PackedSamples(
-            job.source.tokenizer, job.data.train, job.train_length, options.objective == "chat", options.seed
+            job.source.tokenizer, job.data.train, job.train_length, options.objective == "chat", options.seed, packs
         )
 
     def _add_adapter(self, model: Any) -> Any:

@@ -19,7 +19,7 @@ from ..evaluation.perplexity import by_position, perplexity
 from ..evaluation.reading import Reader
 from ..evaluation.report import report_files
 from ..evaluation.results import FORMAT_VERSION, OWN_SAMPLES, Results, read_results, summarize
-from ..families import contexts, has_rotary, is_endless, kv_heads
+from ..families import FAMILIES, contexts, has_rotary, is_endless, kv_heads, softmax_layers
 from ..patching import patch
 from ..pattern import Pattern
 from .job import Job
@@ -112,6 +112,7 @@ class Comparison:
             "revision": base.fingerprint() if base.on_hub else None,
             "license": licence_of(base.path),
             "layers": getattr(config, "num_hidden_layers", None),
+            "softmax_layers": softmax_layers(config) if config.model_type in FAMILIES and self.job.unaffected else None,
             "kv_heads": kv_heads(config) if hasattr(config, "num_attention_heads") else None,
             **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
         }

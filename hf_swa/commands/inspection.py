@@ -5,8 +5,8 @@ from typing import Any
 
 from ..adapt.budget import Scores, kv_bytes
 from ..errors import InputError
-from ..families import contexts, head_width, kv_heads, native_windows, rope_scaling
-from ..pattern import HeadGroup, Layers, Pattern, Rule, receptive_field
+from ..families import contexts, head_width, is_encoder, kv_heads, native_windows, rope_scaling
+from ..pattern import Layers, Pattern, Rule, own_layers, receptive_field
 from ..text import columns, size
 from .options import Options
 from .request import asks_for_pattern, requested_pattern
@@ -25,6 +25,8 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "trained_context": trained,
         "rope_scaling": rope_scaling(config),
     }
+    if is_encoder(config):
+        raise InputError("inspect describes causal language models, and this is an encoder")
     pattern = None
     if asks_for_pattern(given, config):
         pattern, budget = requested_pattern(given, config, calibrates=False)
@@ -35,9 +37,9 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     except InputError as error:
         return facts | {"unsupported": str(error)}
     length, heads = given.length or advertised or 0, kv_heads(config)
-    own = tuple((HeadGroup(Rule(window), tuple(range(heads))),) if window != 0 else () for window in windows)
+    own = own_layers(windows, heads)
     slot = 2 * head_width(config) * (config.dtype.itemsize if config.dtype else 4)
-    facts |= {"layers": len(windows), "kv_heads": heads, "length": length, "before": _figures(own, length, slot)}
+    facts |= {"layers": sum(map(bool, own)), "kv_heads": heads, "length": length, "before": _figures(own, length, slot)}
     if pattern:
         rule = Rule(pattern.window, pattern.sinks)
         after = _figures(pattern.resolve(windows, heads), length, slot)

@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 from transformers.utils import cached_file
 
 from ..checkpoint.adapters import CONFIG_FILE
 from ..config import saved_pattern
 from ..errors import InputError
-from ..families import ENCODERS, context_of
+from ..families import FAMILIES, attention_softcap, context_of, is_encoder
 from ..patching import unpatch
 
 
@@ -31,7 +37,10 @@ def read_config(path: str, revision: str | None = None) -> Any:
         raise InputError(f"{path} holds only an adapter; give the merged checkpoint")
     if path.startswith(("/", ".")) and not Path(path).exists():
         raise InputError(f"there is no folder {path}")
-    return _read(AutoConfig, "the model", path, revision=revision)
+    config = _read(AutoConfig, "the model", path, revision=revision)
+    text, causal = config.get_text_config(), MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    # Of some checkpoints that also read images, AutoModelForCausalLM loads the text model alone.
+    return text if text.model_type in FAMILIES and getattr(causal, "config_class", None) is type(text) else config
 
 
 class Source:
@@ -45,7 +54,7 @@ class Source:
         self.name = self.path if self.on_hub else Path(self.path).name  # what may be published
         self.revision = revision if self.on_hub else None
         self.config = read_config(self.path, self.revision)
-        if self.config.is_encoder_decoder or self.config.model_type in ENCODERS and not self.config.is_decoder:
+        if self.config.is_encoder_decoder or is_encoder(self.config):
             raise InputError(f"{self.name} is not a causal language model, which the commands need")
         self.context, self.pattern = context_of(self.config), saved_pattern(self.config)
         self.tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision)
@@ -65,6 +74,8 @@ class Source:
     def load(self, device: torch.device, dtype: torch.dtype | str, in_4bit: bool = False) -> Any:
         """A fresh, unpatched copy."""
         options = {"dtype": dtype, "device_map": device, "revision": self.revision}
+        if attention_softcap(self.config):
+            options["attn_implementation"] = "eager"  # Transformers' default would leave the soft-capping out
         if in_4bit:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype

@@ -16,7 +16,11 @@ OPEN_ROWS = 32  # how many unfilled rows a document may still be put into
 class PackedSamples:
     """Sample `i` depends only on the seed and on `i`. A long text is split; a long conversation loses its end."""
 
-    def __init__(self, tokenizer: Any, documents: list[Document], length: int, replies_only: bool, seed: int) -> None:
+    def __init__(
+        self, tokenizer: Any, documents: list[Document], length: int, replies_only: bool, seed: int, packs: bool = True
+    ) -> None:
+        """Without `packs`, for a model that cannot keep documents apart, each has a row to itself."""
+        self.packs = packs
         self.length, self.seed, self.replies_only = length, seed, replies_only
         opening = np.array(Frame.plain(tokenizer).opening, dtype=np.int32)
         ending = np.array([] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], dtype=np.int32)
@@ -39,7 +43,9 @@ class PackedSamples:
         self.rows: list[list[Document]] = []
         free: list[int] = []
         for piece in pieces:
-            fits = (row for row in range(max(len(free) - OPEN_ROWS, 0), len(free)) if free[row] >= len(piece.ids))
+            fits = (
+                row for row in range(max(len(free) - OPEN_ROWS * packs, 0), len(free)) if free[row] >= len(piece.ids)
+            )
             if (row := next(fits, len(free))) == len(free):
                 self.rows.append([])
                 free.append(length)
@@ -55,7 +61,7 @@ class PackedSamples:
             sample.scored.extend([*wanted, False])
         spare = self.length - len(sample.input_ids)  # filled by a document that counts for nothing
         sample.input_ids.extend([0] * spare)
-        sample.position_ids.extend(range(spare))
+        sample.position_ids.extend(range(spare) if self.packs else range(self.length - spare, self.length))
         sample.scored.extend([False] * spare)
         sample.retrieved.extend([False] * self.length)
         return sample

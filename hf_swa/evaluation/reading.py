@@ -19,10 +19,11 @@ class Reader:
     """Continues from the model's cache if that holds only keys and values, and otherwise reads from the start."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.cache = model, None
+        self.model = model
         self.unread: list[int] = []
         self.trims = "logits_to_keep" in inspect.signature(model.forward).parameters
         cache = self._forward([0, 0], 1, use_cache=True).get(CACHE)
+        self.cache: Any = WindowCache(cache.groups) if isinstance(cache, WindowCache) else None
         self.continues = isinstance(cache, WindowCache) or (
             type(cache) is DynamicCache
             and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)

@@ -56,6 +56,7 @@ def _from_version_1(data: Results) -> Results:
         side |= {"needle": numbered(side["needle"], 1), "control": numbered(side["control"], 4)}
     settings |= {"needle_tasks": ["multikey"], "threshold": 0.9}
     data["model"] |= {"advertised_context": None, "trained_context": None, "license": None, "revision": None}
+    data["model"]["softmax_layers"] = data["model"]["layers"]
     return data | {"format_version": FORMAT_VERSION, "variants": [], "by_position": {}}
 
 

@@ -64,7 +64,9 @@ class Replayer:
         smallest = self._reserve(plan)
         if self.steps_in_place < 2:  # beam search, for one, moves the cache at every step
             return forward(**arguments)
-        plan.views = {rule: plan.view(rule, store.keys, store.capacity) for rule, store in smallest.items()}
+        layers = zip(plan.setting.layers, plan.setting.rotaries, strict=True)
+        keys = dict.fromkeys((rule, rotary) for groups, rotary in layers for rule, _ in groups)
+        plan.views = {key: plan.view(*key, smallest[key[0]].keys, smallest[key[0]].capacity) for key in keys}
         tensors = [leaf for leaf in tree_leaves((arguments, plan.views)) if isinstance(leaf, Tensor)]
         if self.replay is None:
             self._capture(plan, forward, arguments)

@@ -9,19 +9,28 @@ from transformers.generation import GenerationMode
 from ..attachment import CACHE, attachment_of
 from ..cache import WindowCache
 from ..errors import UnsupportedError
+from ..tokens import prompt_pins, read_mask
 from . import graph
 
 _drafting: ContextVar[list[WindowCache]] = ContextVar("caches that this generate call has set recording")
 
 
 def generate(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Transformers turns recording on for drafts and never off, which would let a returned cache grow."""
+    """Holds the prompt's pins for each step, and ends the recording of drafts, which lets a returned cache grow."""
     caches: list[WindowCache] = []
-    token = _drafting.set(caches)
+    pins = kwargs.pop("global_attention_mask", None)
+    if pins is not None:
+        prompts = [*args[:1], *(kwargs.get(name) for name in ("inputs_embeds", "input_ids", "inputs"))]
+        shape = next((tuple(prompt.shape[:2]) for prompt in prompts if prompt is not None), (1, 1))
+        if (mask := kwargs.get("attention_mask")) is not None:
+            shape = tuple(mask.shape)
+        pins = model.base_model, read_mask("global_attention_mask", pins, shape[0], 0, shape[1])
+    drafting, pinning = _drafting.set(caches), prompt_pins.set(pins)
     try:
         return original(*args, **kwargs)
     finally:
-        _drafting.reset(token)
+        _drafting.reset(drafting)
+        prompt_pins.reset(pinning)
         for cache in caches:
             cache.expects_prompt = False
             cache.stop_past_recording()
@@ -41,6 +50,11 @@ def prepare_cache(
     assert attachment is not None
     if config.assistant_early_exit:
         raise UnsupportedError("a patched model does not support assistant_early_exit")
+    is_recurrent = not all(attachment.layers)
+    if is_recurrent and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
+        raise UnsupportedError("a patched model with linear-attention layers does not support assisted decoding")
+    if config.cache_implementation == "hybrid":  # in Gemma's published generation configs; ours is such a cache
+        config.cache_implementation = None
     if config.cache_implementation not in (None, "dynamic"):
         raise UnsupportedError(
             f"a patched model has its own cache and cannot use cache_implementation={config.cache_implementation!r}"
@@ -53,6 +67,7 @@ def prepare_cache(
     if (
         attachment.backend == "triton"
         and plain
+        and not is_recurrent
         and not config.output_hidden_states
         and graph.can_capture(model.base_model)
     ):

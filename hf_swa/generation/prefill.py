@@ -29,18 +29,21 @@ def reach(layers: Layers, slack: int) -> list[float]:
     return result[::-1]
 
 
-def pieces(span: Span, after: int, needs: list[float], sinks: int, size: int) -> Iterator[tuple[Span, int]]:
-    """Cut a span that ends `after` tokens before the first wanted output into (piece, layers that need its keys)."""
+def pieces(span: Span, after: int, needs: list[float], whole: int, size: int) -> Iterator[tuple[Span, int]]:
+    """Cut a span that ends `after` tokens before the first wanted output into (piece, layers that need its keys).
+
+    Every layer needs the document's first `whole` tokens: its sinks, and all up to its last pinned token.
+    """
 
     def depth(stop: int) -> int:
         return sum(span.length - stop + after < needed for needed in needs)
 
-    head = min(max(sinks - span.start, 0), span.length)  # every layer needs the sinks
+    head = min(max(whole - span.start, 0), span.length)
     first = int(max(head, min(span.length + after - needs[0], span.length)))
     count = -(-(span.length - first) // size)
     stops = [first + (span.length - first) * (index + 1) // count for index in range(count)]
     cuts = [(a, b, depth(b)) for a, b in zip([first, *stops], stops, strict=False)]
-    if cuts and first == head and cuts[0][2] == len(needs):
+    if cuts and first == head <= MIN_COLUMNS and cuts[0][2] == len(needs):
         cuts[0] = (0, *cuts[0][1:])
     else:
         cuts = [(a, min(a + size, head), len(needs)) for a in range(0, head, size)] + cuts

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...pattern import Rule
 from ...rotary import Turn
-from ..base import Sinks
+from ..base import Anchors
 from ..portable import Portable
 from . import decode, span
 
@@ -113,15 +113,23 @@ class _Attention(torch.autograd.Function):
 
 class Triton(Portable):
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, rule: Rule, start: int, sinks: Sinks | None, scale: float, dropout: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rule: Rule,
+        start: int,
+        anchors: list[Anchors],
+        scale: float,
+        dropout: float,
     ) -> Tensor:
         length = q.shape[3]
         early = rule.early_queries(start, length)
         # Plain causal attention has a fused kernel already, so a short prompt never waits for the compiler.
         if (early == length and not start) or rule.sinks > MAX_SINKS:
-            return super().attend(q, k, v, rule, start, sinks, scale, dropout)
+            return super().attend(q, k, v, rule, start, anchors, scale, dropout)
         extras: list[Tensor | None] = [None] * 4
-        if sinks:
+        for sinks in anchors:
             tensors = (sinks.keys.to(q.dtype), sinks.values, *(sinks.turn or ()))
             extras[: len(tensors)] = [x.contiguous() for x in tensors]
         window = 1 if early == length else rule.window

@@ -1,0 +1,105 @@
+"""The conformance suite: what every causal family must do, and that all other architectures are refused."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hf_swa
+from eval import architectures
+from hf_swa.adapt.lora import add_adapter
+from hf_swa.families import FAMILIES, logits_of
+
+from .models import ENCODERS, FIXTURES, HYBRID, NATIVE, close, left_padded, pair, stock, tiny, tiny_tokenizer, tokens
+from .reference import Reference
+
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+every_family = pytest.mark.parametrize("family", FIXTURES)
+
+
+def test_every_family_has_a_fixture():
+    assert {*FIXTURES, *ENCODERS} == set(FAMILIES)
+
+
+@every_family
+def test_under_a_wide_window_the_reference_and_the_patch_equal_the_stock_model(family, no_grad):
+    model, ids = copy.deepcopy(stock(family)), tokens(1, 23)
+    model.set_attn_implementation("eager")
+    expected = model(ids).logits[0]
+    close(logits_of(model)(model.base_model(ids)[0][0]), expected)
+    close(Reference(model, 99, 2, native=NATIVE.get(family)).logits(ids[0]), expected)
+    close(hf_swa.patch(model, window=99)(ids).logits[0], expected)
+    assert torch.equal(hf_swa.unpatch(model)(ids).logits[0], expected)
+
+
+@every_family
+@pytest.mark.parametrize("full", [{}, HYBRID], ids=["windowed", "hybrid"])
+def test_forward_and_generate_equal_the_reference(family, full, no_grad):
+    (model, reference), (ids, mask) = pair(family, **full), left_padded([41, 9])
+    pins = torch.zeros_like(mask)
+    pins[0, [7, 8, 30]] = 1
+    out = model.generate(
+        ids, attention_mask=mask, global_attention_mask=pins, max_new_tokens=8, prefill_chunk_size=5, **LOGITS
+    )
+    plain = model(ids, attention_mask=mask, global_attention_mask=pins).logits
+    for row, (length, pinned) in enumerate([(41, (7, 8, 30)), (9, ())]):
+        expected = reference.logits(out.sequences[row, 41 - length :], pins=pinned)
+        close(plain[row, -length:], expected[:length], 5e-3)
+        close(torch.stack(out.logits, 1)[row], expected[length - 1 : -1], 5e-3)
+    beams = {"max_new_tokens": 5, "num_beams": 2}
+    assert torch.equal(model.generate(ids[:1], **beams), model.generate(ids[:1], use_cache=False, **beams))
+
+
+@every_family
+def test_gradients_equal_the_references_and_lora_finds_its_targets(family):
+    (model, reference), ids = pair(family, config={"initializer_range": 0.2}, **HYBRID), tokens(1, 19)
+    losses = model(ids).logits.square().mean(), reference.logits(ids[0]).square().mean()
+    embeddings = (each.get_input_embeddings().weight for each in (model, reference.model))
+    ours, expected = map(lambda loss, weight: torch.autograd.grad(loss, weight)[0], losses, embeddings)  # noqa: C417
+    close(ours / expected.abs().max(), expected / expected.abs().max())
+    assert any(weight.requires_grad for weight in add_adapter(model, 2, None).parameters())
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+def test_convert_runs(family, saved_model, text_file, tmp_path):
+    quick = {"calibration_steps": 2, "steps": 2, "samples": 1, "lengths": [96], "data": text_file}
+    results = hf_swa.convert(saved_model(family), out=tmp_path, window=16, full=0.5, **quick)
+    assert hf_swa.get_pattern(hf_swa.load(tmp_path)).num_full_heads == 4
+    assert results["after"]["perplexity"]["value"] == pytest.approx(results["before"]["perplexity"]["value"], rel=0.1)
+
+
+def test_the_text_model_of_a_checkpoint_that_also_reads_images(tmp_path, no_grad):
+    from transformers import Qwen3_5ForConditionalGeneration
+
+    tokenizer, ids = tiny_tokenizer(), tokens(1, 20).cpu()
+    text = tiny("qwen3_5_text", vocab_size=len(tokenizer)).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    whole = Qwen3_5ForConditionalGeneration(AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision))
+    whole.save_pretrained(tmp_path / "whole")
+    tokenizer.save_pretrained(tmp_path / "whole")
+    hf_swa.train(tmp_path / "whole", out=tmp_path / "out", window=4, steps=0)
+    reference = Reference(AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), 4, 4)
+    close(hf_swa.load(tmp_path / "out")(ids).logits[0], reference.logits(ids[0]))
+
+
+def test_linear_attention_continues_a_cache_and_refuses_what_it_cannot_do(no_grad):
+    (model, reference), ids = pair("qwen3_next"), tokens(1, 30)
+    cache = model(ids[:, :11]).past_key_values
+    close(model(ids[:, 11:], past_key_values=copy.deepcopy(cache)).logits[0], reference.logits(ids[0])[11:])
+    for call, message in [
+        (lambda: model(ids, position_ids=torch.arange(30, device=ids.device)[None] % 15), "packed"),
+        (lambda: model(ids, attention_mask=(ids != ids[0, 9]).long()), "padding within"),
+        (lambda: model.generate(ids, max_new_tokens=3, prompt_lookup_num_tokens=2), "assisted"),
+        (lambda: cache.crop(-1), "cannot go back"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_every_other_architecture_is_refused_by_name_and_the_docs_say_which_are_not():
+    refused = {name: architectures.refusal(name) for name in architectures.causal_types() if name not in FIXTURES}
+    assert len(refused) > 100
+    assert [name for name, reason in refused.items() if reason is None] == ["qwen3_5", "qwen3_5_moe"]
+    assert all(name in reason for name, reason in refused.items() if reason and name != "gpt-sw3")
+    assert all(f"`{name}`" in (architectures.DOCS / "models.md").read_text() for name in FAMILIES)
