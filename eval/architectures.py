@@ -16,9 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import hf_swa
 
-from .pages import DOCS, fill
-
-__all__ = ["DOCS", "causal_types", "refusal"]
+from .pages import fill
 
 
 def causal_types() -> list[str]:
@@ -31,7 +29,9 @@ def _model(name: str, build: bool) -> Any:
         config = CONFIG_MAPPING[name]()
     except Exception:  # a few configs have no defaults
         config = object.__new__(CONFIG_MAPPING[name])
-    if build or config.model_type.startswith("qwen3_5"):
+    if name == "ministral":  # whose defaults leave it unset
+        config.head_dim = 128
+    if build:
         with contextlib.suppress(Exception), torch.device("meta"):
             return AutoModelForCausalLM.from_config(config)
     model = object.__new__(PreTrainedModel)
@@ -40,7 +40,7 @@ def _model(name: str, build: bool) -> Any:
     return model
 
 
-def refusal(name: str, build: bool = False) -> str | None:
+def refusal(name: str, build: bool) -> str | None:
     with warnings.catch_warnings(action="ignore"):
         try:
             hf_swa.patch(_model(name, build), window=8)
@@ -53,11 +53,12 @@ def main() -> None:
     groups = defaultdict(list)
     for name in causal_types():
         reason = refusal(name, build=True)
+        assert reason is None or "this " in reason or "architecture" in reason, f"{name}: {reason}"
         feature = reason and re.search(r"uses (.*), which", reason)
-        groups["Supported" if not reason else f"Refused for {feature[1]}" if feature else "Refused as unknown"].append(
-            name
-        )
-    order = sorted(groups, key=lambda title: (title != "Supported", title == "Refused as unknown"))
+        groups[
+            "Supported" if not reason else f"Refused for {feature[1]}" if feature else "Refused as not in the table"
+        ].append(name)
+    order = sorted(groups, key=lambda title: (title != "Supported", title == "Refused as not in the table"))
     lines = [f"- **{title}** ({len(groups[title])}): {', '.join(f'`{x}`' for x in groups[title])}" for title in order]
     fill("models.md", "sweep", f"With Transformers {version('transformers')}:\n\n" + "\n".join(lines))
 

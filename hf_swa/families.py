@@ -78,8 +78,14 @@ def family_of(config: Any) -> Family:
         if used:
             raise UnsupportedError(f"this {config.model_type} model uses {feature}, which hf_swa does not compute")
     if config.model_type not in FAMILIES:
+        text = getattr(vars(config).get("text_config"), "model_type", None)
         raise UnsupportedError(
-            f"hf_swa does not support the {config.model_type!r} architecture; it supports {', '.join(FAMILIES)}"
+            f"hf_swa does not support the {config.model_type!r} architecture; "
+            + (
+                f"load its text model, {text!r}, alone with that family's ForCausalLM class"
+                if text in FAMILIES
+                else f"it supports {', '.join(FAMILIES)}"
+            )
         )
     return FAMILIES[config.model_type]
 

@@ -28,17 +28,11 @@ def no_grad():
 @pytest.fixture(scope="session")
 def saved_model(tmp_path_factory):
     """The folder of a tiny chat model of a family, with its tokenizer."""
-    from .models import tiny, tiny_tokenizer
+    from .models import save_tiny
 
-    @functools.cache
-    def save(family="llama", **options):
-        folder, tokenizer = tmp_path_factory.mktemp(family), tiny_tokenizer(chat=True)
-        config = {"vocab_size": len(tokenizer), "initializer_range": 0.1, "max_position_embeddings": 512, **options}
-        tiny(family, **config).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        return folder
-
-    return save
+    return functools.cache(
+        lambda family="llama", **options: save_tiny(tmp_path_factory.mktemp(family), family, **options)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -87,6 +87,14 @@ def tiny_tokenizer(chat=False):
     )
 
 
+def save_tiny(folder, family="llama", **options):
+    tokenizer = tiny_tokenizer(chat=True)
+    config = {"vocab_size": len(tokenizer), "initializer_range": 0.1, "max_position_embeddings": 512, **options}
+    tiny(family, **config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def pair(family="llama", window=4, sinks=2, config=None, **full):
     """A patched model, and the dense reference on the same weights."""
     model = tiny(family, **config) if config else copy.deepcopy(stock(family))

@@ -29,7 +29,7 @@ def test_every_family_reloads_as_the_patched_model(family, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     for load in (hf_swa.load, AutoModelForCausalLM.from_pretrained):
-        loaded = load(tmp_path, attn_implementation="sdpa").to(DEVICE)
+        loaded = load(tmp_path, attn_implementation="eager").to(DEVICE)
         assert (type(loaded), loaded.config.model_type) == (type(model), family)
         assert hf_swa.get_pattern(loaded) == hf_swa.get_pattern(model)
         close(loaded(ids).logits[0], reference.logits(ids[0]))

@@ -50,7 +50,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys, monkeypatch
     assert all(word in printed.err for word in ("Sampling", "Calibrating", "Training", "Needle grid"))
     results, ids = json.loads((out / "results.json").read_text()), tokens(1, 60).cpu()
     model = hf_swa.load(out)
-    assert results["format_version"] == 1
+    assert results["format_version"] == 2
     assert hf_swa.get_pattern(model).to_dict() == results["pattern"]
     assert len(results["after"]["needle"]) == 2 * 5 * 2
     assert results["after"]["kv_bytes"] < results["before"]["kv_bytes"] / 2

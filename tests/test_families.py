@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
-from eval import architectures
+from eval import architectures, pages
 from hf_swa.adapt.lora import add_adapter
 from hf_swa.families import FAMILIES, logits_of
 
@@ -98,8 +98,9 @@ def test_linear_attention_continues_a_cache_and_refuses_what_it_cannot_do(no_gra
 
 
 def test_every_other_architecture_is_refused_by_name_and_the_docs_say_which_are_not():
-    refused = {name: architectures.refusal(name) for name in architectures.causal_types() if name not in FIXTURES}
-    assert len(refused) > 100
-    assert [name for name, reason in refused.items() if reason is None] == ["qwen3_5", "qwen3_5_moe"]
-    assert all(name in reason for name, reason in refused.items() if reason and name != "gpt-sw3")
-    assert all(f"`{name}`" in (architectures.DOCS / "models.md").read_text() for name in FAMILIES)
+    loaded_as_another = {"gpt-sw3", "qwen3_5", "qwen3_5_moe"}
+    others = set(architectures.causal_types()) - set(FAMILIES) - loaded_as_another
+    assert len(others) > 100
+    assert [name for name in others if name not in (architectures.refusal(name, build=False) or "")] == []
+    supported = next(line for line in (pages.DOCS / "models.md").read_text().splitlines() if "**Supported**" in line)
+    assert set(supported.split("`")[1::2]) == {*FAMILIES, *loaded_as_another}

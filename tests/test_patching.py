@@ -56,7 +56,7 @@ def test_patching_again_replaces_the_pattern_and_unpatch_restores_everything():
     hf_swa.patch(model, window=3, **HYBRID)
     assert hf_swa.patch(model, Pattern(6, 1)) is model
     close(model(ids).logits[0], reference.logits(ids[0]))
-    assert inspect.signature(model.forward) == signature
+    assert set(inspect.signature(model.forward).parameters) == {*signature.parameters, "global_attention_mask"}
     assert hf_swa.unpatch(hf_swa.unpatch(model)) is model
     assert torch.equal(model(ids).logits, before)
     assert (model.config.to_json_string(), model.config._attn_implementation) == (config, "eager")

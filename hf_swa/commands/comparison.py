@@ -19,7 +19,7 @@ from ..evaluation.perplexity import by_position, perplexity
 from ..evaluation.reading import Reader
 from ..evaluation.report import report_files
 from ..evaluation.results import FORMAT_VERSION, OWN_SAMPLES, Results, read_results, summarize
-from ..families import FAMILIES, contexts, has_rotary, is_endless, kv_heads, softmax_layers
+from ..families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
 from ..patching import patch
 from ..pattern import Pattern
 from .job import Job
@@ -84,7 +84,7 @@ class Comparison:
             sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
             results = {
                 "format_version": FORMAT_VERSION,
-                "model": job.workspace.stage("model", self._model),
+                "model": job.workspace.stage("model", lambda: self._model(variants)),
                 "pattern": sides[1]["pattern"] if variants else None,
                 "settings": settings | self._settings(),
                 "environment": job.workspace.stage("environment", self._environment),
@@ -104,16 +104,17 @@ class Comparison:
         each = passes * sum(self.lengths) * self.job.machine["seconds_per_token"]
         return machine.affordable(SECONDS[self.job.command], each, least=4, most=16)
 
-    def _model(self) -> dict[str, Any]:
-        base, config = self.base, self.base.config.get_text_config()
+    def _model(self, variants: list[Variant]) -> dict[str, Any]:
+        base, config = self.base, self.base.config
+        shape: tuple[int | None, ...] = (None,) * 3  # only a pattern needs it
+        if patched := next((v.source.config for v in variants if v.pattern), None):
+            shape = patched.num_hidden_layers, softmax_layers(patched), kv_heads(patched)
         return {
             "name": base.name,
             "on_hub": base.on_hub,
             "revision": base.fingerprint() if base.on_hub else None,
             "license": licence_of(base.path),
-            "layers": getattr(config, "num_hidden_layers", None),
-            "softmax_layers": softmax_layers(config) if config.model_type in FAMILIES and self.job.unaffected else None,
-            "kv_heads": kv_heads(config) if hasattr(config, "num_attention_heads") else None,
+            **dict(zip(("layers", "softmax_layers", "kv_heads"), shape, strict=True)),
             **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
         }
 

@@ -66,7 +66,7 @@ def _pattern(results: Results, side: Record) -> str:
         return "Full attention."
     full, heads = (
         sum(map(len, pattern["full_heads"].values())),
-        (results["model"]["softmax_layers"] or 0) * results["model"]["kv_heads"],
+        results["model"]["softmax_layers"] * results["model"]["kv_heads"],
     )
     return f"Window {pattern['window']}, {pattern['sinks']} sinks; {full} of {heads} KV heads keep full attention."
 

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..machine import best_seconds
 
 MIN_WIDTH = 256  # narrower layers are bound by Python
+MIN_ROWS = 8
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,6 +36,10 @@ class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and not types and args[0].numel() and all(map(_is_plain, args)):
             return _onednn(*args)
+        # GPT-2's layers keep their weights transposed, which pays only from a few rows on.
+        is_layer = func is torch.addmm and not kwargs and not types and args[0].ndim == 1
+        if is_layer and len(args[1]) >= MIN_ROWS and all(map(_is_plain, args)):
+            return _onednn(args[1], args[2].T, args[0])
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
