@@ -18,7 +18,7 @@ from hf_swa.attention.plan import Setting, SpanPlan
 from hf_swa.layout import Ledger
 from hf_swa.rotary import Rotary
 
-from .contenders import build, native, patched, quarter_of_heads
+from .contenders import build, longformer, native, patched, quarter_of_heads, roberta
 from .timing import Trial, call, check_agreement, generation, lora_step, prompts
 
 
@@ -107,6 +107,29 @@ class Bench:
         return Case(name, (figure,), {key: trial(function) for key, function in contenders.items()}, 3, True)
 
 
+def encoder_cases(bench: Bench) -> Iterator[Case]:
+    stock, window = roberta(bench.device, bench.tiny), bench.size(512)
+    ours, peer = patched(stock, window, sinks=1), longformer(stock, window)
+    for lengths, backward in (([100] * 8, False), ([4096], False), ([2048, 1500, 700], False), ([2048], True)):
+        inputs = bench.prompts(*lengths)
+        real = inputs["attention_mask"].flip(1)  # Longformer pads on the right
+        inputs = {"input_ids": inputs["input_ids"].flip(1).clamp(1), "attention_mask": real}
+        marked = inputs | {"global_attention_mask": real.cumsum(1) <= 1 + lengths[0] // 256}
+        contenders = {"hf_swa": (ours, marked), "Longformer": (peer, marked), "unpatched": (stock, inputs)}
+        with torch.no_grad():
+            check_agreement(*(model(**marked)[0][real.bool()] for model in (ours, peer)))
+        figure = "encoder, forward" + " and backward" * backward
+
+        def run(model: Any, given: dict, backward: bool = backward) -> None:
+            with torch.set_grad_enabled(backward):
+                loss = model(**given)[0].square().mean()
+            if backward:
+                loss.backward()
+
+        trials = {name: call(functools.partial(run, *each), figure) for name, each in contenders.items()}
+        yield Case(f"RoBERTa shape, {len(lengths)} x up to {lengths[0]:,} tokens, W=512", (figure,), trials, 2)
+
+
 def against_native(name: str, ours: Any, peer: Any, inputs: dict, chunks: tuple[int, ...], new: int = 1) -> Case:
     trials = {f"native, chunks of {size}": generation(peer, inputs, new, prefill_chunk_size=size) for size in chunks}
     return Case(name, ("first token", "decode")[: 1 + (new > 1)], {"hf_swa": generation(ours, inputs, new), **trials})
@@ -131,6 +154,10 @@ def cpu(bench: Bench) -> Iterator[Case]:
     yield against_native("32,768 tokens", ours, peer, bench.prompts(32768), (512,), 65)
     yield against_native("8 ragged rows, up to 1,501 tokens", ours, peer, bench.ragged(8, 1501), (128,), 17)
     yield against_native("32 ragged rows, up to 433 tokens", ours, peer, bench.ragged(32, 433), (64,), 17)
+    inputs = bench.prompts(4000)
+    pins = torch.arange(bench.size(4000))[None] < bench.size(200)
+    case = against_native("4,000 tokens, the first 200 pinned", ours, peer, inputs, (512,), 33)
+    yield case._replace(trials=case.trials | {"hf_swa": generation(ours, inputs, 33, global_attention_mask=pins)})
     hybrid = bench.hybrid(stock, 256)
     yield against_unpatched("25% full heads, 200 tokens", hybrid, stock, bench.prompts(200), 17, 7)
     yield against_unpatched("25% full heads, 8,192 tokens", hybrid, stock, bench.prompts(8192), 33, 1, "KV cache")
@@ -146,6 +173,11 @@ def cpu(bench: Bench) -> Iterator[Case]:
     yield against_unpatched("GPT-2, 953 tokens", ours, stock, bench.prompts(953), 33, 3)
     _, ours, peer = bench.models("Qwen3-0.6B shape", 256)
     yield against_native("Qwen3-0.6B shape, 3,001 tokens", ours, peer, bench.prompts(3001), (512,), 17)
+    stock = build("Gemma 2 shape, 4 layers", bench.device, bench.tiny)
+    stock.set_attn_implementation("eager")  # the only one that soft-caps
+    ours = patched(stock, bench.size(256))
+    yield against_unpatched("Gemma 2 shape, 4 layers, 2,500 tokens", ours, stock, bench.prompts(2500), 17)
+    yield from encoder_cases(bench)
 
 
 def gpu(bench: Bench) -> Iterator[Case]:

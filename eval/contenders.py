@@ -29,6 +29,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 151936,
         "tie_word_embeddings": True,
     },
+    "Gemma 2 shape, 4 layers": {
+        "model_type": "gemma2",
+        "num_hidden_layers": 4,
+        "vocab_size": 32000,
+    },
     "GPT-2 shape": {"model_type": "gpt2", "max_position_embeddings": 1024},
 }
 TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 1000}
@@ -49,6 +54,14 @@ def build(name: str, device: str, tiny: bool) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=dtype).eval()
+
+
+def roberta(device: str, tiny: bool) -> Any:
+    """RoBERTa-base's shape with Longformer's 4,096 positions, and random weights."""
+    config = AutoConfig.for_model("roberta", max_position_embeddings=4098, **TINY if tiny else {})
+    config.attention_probs_dropout_prob = config.hidden_dropout_prob = 0.0
+    torch.manual_seed(0)
+    return AutoModel.from_config(config).to(device).eval()
 
 
 def twin(model: Any) -> Any:

@@ -42,13 +42,14 @@ def rows_of(case: cases.Case) -> list[dict[str, Any]]:
 
 def cells(row: dict[str, Any]) -> list[str]:
     figure, best = row["figure"], row["peers"][row["peer"]]
+    others = ", ".join(f"{name}: {show(figure, value)}" for name, value in row["peers"].items() if name != row["peer"])
     ratio = "" if figure == "set-up" else f"{best / row['ours']:.2f}x"
     return [
         figure[0].upper() + figure[1:],
         row["case"],
         show(figure, row["ours"]),
         show(figure, best),
-        row["peer"],
+        row["peer"] + f" ({others})" * ("Longformer" in row["peers"]),
         ratio,
     ]
 
