@@ -91,8 +91,11 @@ class Call:
                 self.ledger = self.ledger.follow_mask(real[:, :seen])
             real = real[:, -columns:]
         offset = self.attachment.family.first_position(self.base.config)
-        positions = inputs["position_ids"].cpu().numpy() - offset if has_positions else self.ledger.next_positions(real)
-        tokens = Tokens(inputs, real, positions, read_pins(self.base, pins, self.ledger, columns, self.sinks))
+        positions = inputs["position_ids"].cpu().numpy() if has_positions else self.ledger.next_positions(real)
+        if has_positions and offset:  # a caller may count from 0 all the same
+            positions = positions - positions.min(1, keepdims=True, where=real, initial=offset)
+        has_drafts = bool(self.cache and self.cache.expects_prompt)
+        tokens = Tokens(inputs, real, positions, read_pins(pins, self.ledger, columns, self.sinks, has_drafts))
         return tokens if has_positions or offset else tokens.at(positions)  # with an offset, the model counts itself
 
     def _check_recurrent(self) -> None:
@@ -100,7 +103,11 @@ class Call:
         after = self.tokens.enter(self.ledger, self.sinks)[1]
         was_rewound = self.cache and self.ledger.columns and self.ledger != self.cache.ledger
         only_padding = self.tokens.real.shape[1] == 1 and not all(row.tokens for row in after.rows)
-        if was_rewound or only_padding or any(row.first_column or row.has_gap(after.columns) for row in after.rows):
+        if (
+            was_rewound
+            or only_padding
+            or any(row.first_column or any(a > 0 and b < after.columns for a, b in row.padding) for row in after.rows)
+        ):
             raise UnsupportedError(
                 "this model's linear-attention layers cannot separate packed documents, or skip padding within a text"
             )

@@ -53,6 +53,7 @@ FAMILIES = {
     "smollm3": _BY_LAYER,
     "xlm-roberta": Family(rotary=None, lora_targets=_BERT, encoder=True, counts_from_pad=True),
 }
+GEMMA_3 = 'load its text model with Gemma3ForCausalLM.from_pretrained(name, key_mapping={"^language_model.": ""})'
 
 
 def is_encoder(config: Any) -> bool:
@@ -78,15 +79,8 @@ def family_of(config: Any) -> Family:
         if used:
             raise UnsupportedError(f"this {config.model_type} model uses {feature}, which hf_swa does not compute")
     if config.model_type not in FAMILIES:
-        text = getattr(vars(config).get("text_config"), "model_type", None)
-        raise UnsupportedError(
-            f"hf_swa does not support the {config.model_type!r} architecture; "
-            + (
-                f"load its text model, {text!r}, alone with that family's ForCausalLM class"
-                if text in FAMILIES
-                else f"it supports {', '.join(FAMILIES)}"
-            )
-        )
+        advice = GEMMA_3 if config.model_type == "gemma3" else f"it supports {', '.join(FAMILIES)}"
+        raise UnsupportedError(f"hf_swa does not support the {config.model_type!r} architecture; {advice}")
     return FAMILIES[config.model_type]
 
 

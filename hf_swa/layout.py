@@ -1,6 +1,6 @@
 """Where each token stands: its row, its document and its index there. All of it lives on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -47,10 +47,11 @@ class Row(NamedTuple):
     text: tuple[int, ...] | None = ()  # its tokens, for a learned position table; None if they are not known
     dropped: int = 0  # tokens of the document that were left behind when such a table ran out
 
-    def has_gap(self, columns: int) -> bool:
-        """Whether padding lies between two of its tokens."""
-        starts, stops = ({run[end] for run in self.padding} for end in (0, 1))
-        return bool(starts - stops - {0}) and min(starts - stops - {0}) < max(stops - starts - {columns}, default=0)
+    def padded(self, runs: Iterable[tuple[int, int]]) -> "Row":
+        padding = self.padding
+        for a, b in runs:
+            padding = (*padding[:-1], (padding[-1][0], b)) if padding and padding[-1][1] == a else (*padding, (a, b))
+        return self._replace(padding=padding)
 
     def real_between(self, first: int, stop: int) -> int:
         return stop - first - sum(max(min(b, stop) - max(a, first), 0) for a, b in self.padding)
@@ -121,7 +122,7 @@ class Ledger:
             columns = real[index].nonzero()[0]
             at = positions[index, columns]
             if len(columns) < real.shape[1]:
-                row = row._replace(padding=row.padding + tuple(_runs(~real[index], self.columns)))
+                row = row.padded(_runs(~real[index], self.columns))
             bounds = sorted({0, len(columns), *(at == 0).nonzero()[0].tolist()})
             for a, b in zip(bounds, bounds[1:], strict=False):
                 if at[a] == 0 and row.tokens:
@@ -177,7 +178,7 @@ class Ledger:
                     "too), or run the text again without the cache"
                 )
             row = row.rewind(stop, self.columns)
-            rows[index] = row._replace(padding=(*row.padding, (stop, self.columns)))
+            rows[index] = row.padded([(stop, self.columns)])
         return replace(self, rows=tuple(rows))
 
 

@@ -96,19 +96,7 @@ def patch(
         vars(rotary)[EXACT_FROM] = max(unaffected, context if attachment.has_full_heads else STOCK_ANGLES)
         overrides.install(rotary, "forward", exact_forward)
         overrides.install(rotary, "_replicate_for_data_parallel", overrides.replicate)
-    overrides.install(base, "forward", base_forward)
-    for each in models:
-        overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
-        overrides.install(each, "state_dict", adapters.state_dict)
-        overrides.install(each, "save_pretrained", saving.save_pretrained)
-        overrides.install(each, "_replicate_for_data_parallel", overrides.replicate)
-    if top is not base:
-        overrides.install(top, "forward", head_forward)
-    if top is not base and hasattr(type(top), "generate"):
-        overrides.install(top, "generate", hooks.generate)
-        overrides.install(top, "_prepare_cache_for_generation", hooks.prepare_cache)
-        for name in ("generate_batch", "init_continuous_batching"):
-            overrides.install(top, name, hooks.refuse_continuous_batching)
+    _wrap_methods(whole, models)
     _mark_adapters(whole, top)
     return model
 
@@ -143,6 +131,29 @@ def set_backend(model: Model, name: str) -> Model:
     check_backend(name)
     attachment.backend = name
     return model
+
+
+def _wrap_methods(whole: nn.Module, models: list[Any]) -> None:
+    top, base = models[0], models[-1]
+    overrides.install(base, "forward", base_forward)
+    for each in models:
+        overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
+        overrides.install(each, "state_dict", adapters.state_dict)
+        overrides.install(each, "save_pretrained", saving.save_pretrained)
+        overrides.install(each, "_replicate_for_data_parallel", overrides.replicate)
+    if top is not base:
+        overrides.install(top, "forward", head_forward)
+    if top is not base and hasattr(type(top), "generate"):
+        overrides.install(top, "generate", hooks.generate)
+        overrides.install(top, "_prepare_cache_for_generation", hooks.prepare_cache)
+        overrides.install(top, "_get_candidate_generator", hooks.candidate_generator)
+        if base.config.model_type == "phi3":
+            overrides.install(top, "prepare_inputs_for_generation", hooks.keep_cache)
+            for module in whole.modules():
+                if "base_model_prepare_inputs_for_generation" in vars(module):  # PEFT's own reference to it
+                    vars(module)["base_model_prepare_inputs_for_generation"] = top.prepare_inputs_for_generation
+        for name in ("generate_batch", "init_continuous_batching"):
+            overrides.install(top, name, hooks.refuse_continuous_batching)
 
 
 def _with_head(model: nn.Module) -> nn.Module:

@@ -1,6 +1,5 @@
 """A call's per-token arguments, checked, with the masks and positions brought to the host."""
 
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +11,21 @@ from .errors import InputError, UnsupportedError
 from .layout import Ledger, Span
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
-# `generate` neither slices nor extends a mask that it does not know, so this holds (base model, mask) while it runs.
-prompt_pins: ContextVar[tuple[Any, np.ndarray] | None] = ContextVar("prompt_pins", default=None)
+
+
+@dataclass
+class PromptPins:
+    """The mask of a whole prompt, for every step of `generate`, which would neither slice nor extend a tensor."""
+
+    mask: np.ndarray
+    is_checked: bool = False
+
+    def up_to(self, batch: int, end: int, has_drafts: bool) -> np.ndarray:
+        rows, width = self.mask.shape
+        if not self.is_checked and (end < width or (end > width and not has_drafts)):
+            raise InputError(f"global_attention_mask covers {width} tokens, and the model's prompt has {end}")
+        self.is_checked = True
+        return np.pad(self.mask, ((0, 0), (0, end - width))).repeat(batch // rows, 0)
 
 
 @dataclass
@@ -58,26 +70,23 @@ def take_inputs(kwargs: dict[str, Any]) -> dict[str, Tensor]:
 def read_mask(name: str, mask: Any, batch: int, seen: int, columns: int) -> np.ndarray:
     """It covers the new columns, and may cover the `seen` ones before them."""
     if not isinstance(mask, Tensor) or mask.ndim != 2:
-        raise UnsupportedError(
-            f"a patched model takes a 2-D tensor, not a custom 4-D {name}; to pack documents, restart position_ids at 0"
-        )
+        advice = ", not a custom 4-D mask; to pack documents, restart position_ids at 0" * (name == "attention_mask")
+        raise UnsupportedError(f"a patched model takes {name} as a tensor of shape [batch, tokens]{advice}")
     if mask.shape not in ((batch, seen + columns), (batch, columns)):
         raise InputError(f"{name} has shape {tuple(mask.shape)}; expected {(batch, seen + columns)}")
     return mask.bool().cpu().numpy()
 
 
-def read_pins(base: Any, mask: Any, ledger: Ledger, columns: int, sinks: int) -> np.ndarray | None:
+def read_pins(mask: Any, ledger: Ledger, columns: int, sinks: int, has_drafts: bool) -> np.ndarray | None:
     """The new columns that are pinned, if any are."""
     batch, seen = len(ledger.rows), ledger.columns
-    if mask is not None:
-        if isinstance(mask, Tensor) and mask.ndim == 3:  # multiple choice, whose head flattens the other inputs
-            mask = mask.flatten(0, 1)
-        pinned = read_mask("global_attention_mask", mask, batch, seen, columns)
-    elif (given := prompt_pins.get()) and given[0] is base and given[1].shape[1] > seen:
-        pinned = np.zeros((batch, seen + columns), dtype=bool)
-        pinned[:, : given[1].shape[1]] = given[1][:, : seen + columns].repeat(batch // len(given[1]), 0)
-    else:
+    if mask is None or (isinstance(mask, PromptPins) and mask.is_checked and mask.mask.shape[1] <= seen):
         return None
+    if isinstance(mask, PromptPins):
+        pinned = mask.up_to(batch, seen + columns, has_drafts)
+    else:
+        is_choices = isinstance(mask, Tensor) and mask.ndim == 3  # whose head flattens only the other inputs
+        pinned = read_mask("global_attention_mask", mask.flatten(0, 1) if is_choices else mask, batch, seen, columns)
     if pinned.shape[1] > columns:
         ledger.check_pins(pinned[:, :seen], sinks)
     return pinned[:, -columns:] if pinned[:, -columns:].any() else None

@@ -100,3 +100,11 @@ def test_work_is_linear_in_the_length():
             model(tokens(1, length))
         saved.append(sum(sizes))
     assert saved[1] < 2.05 * saved[0]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_robertas_documents_start_again_at_their_first_position(first, no_grad):
+    stock, ids = encoder("roberta"), tokens(1, 20)
+    positions = torch.arange(20, device=DEVICE)[None] % 10 + first
+    expected = stock(ids.view(2, 10), position_ids=positions.view(2, 10)).logits.view(1, 20, -1)
+    close(hf_swa.patch(stock, window=40)(ids, position_ids=positions).logits, expected)

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, Gemma3ForCausalLM
 
 import hf_swa
 from eval import architectures, pages
@@ -104,3 +105,25 @@ def test_every_other_architecture_is_refused_by_name_and_the_docs_say_which_are_
     assert [name for name in others if name not in (architectures.refusal(name, build=False) or "")] == []
     supported = next(line for line in (pages.DOCS / "models.md").read_text().splitlines() if "**Supported**" in line)
     assert set(supported.split("`")[1::2]) == {*FAMILIES, *loaded_as_another}
+
+
+@pytest.mark.parametrize("wrap", ["no", "before", "after"])
+def test_phi3_keeps_its_cache_past_its_original_length(wrap, no_grad):
+    model, ids, cache = tiny("phi3", original_max_position_embeddings=16), tokens(1, 14), DynamicCache()
+    expected = Reference(model, 4, 4, native=NATIVE["phi3"]).greedy(ids[0], 9)
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["o_proj"])
+    model = hf_swa.patch(get_peft_model(model, lora) if wrap == "before" else model, window=4)
+    model = get_peft_model(model, lora) if wrap == "after" else model
+    assert torch.equal(model.generate(input_ids=ids, past_key_values=cache, max_new_tokens=9)[0], expected)
+    assert cache.get_seq_length() == 22
+
+
+def test_the_advice_for_a_gemma_3_that_reads_images_loads_its_weights(tmp_path, no_grad):
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=stock("gemma3_text").config.to_dict(), vision_config=vision)
+    whole, ids = AutoModelForCausalLM.from_config(config).eval(), tokens(1, 9).cpu()
+    whole.save_pretrained(tmp_path)
+    with pytest.raises(hf_swa.UnsupportedError) as refusal:
+        hf_swa.patch(whole, window=20)
+    text = eval(str(refusal.value).split(" with ")[1], {"Gemma3ForCausalLM": Gemma3ForCausalLM, "name": tmp_path})
+    close(hf_swa.patch(text, window=20)(ids).logits, whole(ids).logits)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import PromptTuningConfig, get_peft_model
 from transformers import DynamicCache, Trainer, TrainingArguments
 
 import hf_swa
@@ -60,7 +61,7 @@ def test_turns_beams_drafts_and_rollback(no_grad):
     first = model.generate(ids, past_key_values=(cache := DynamicCache()), **options)
     assert torch.equal(first[0], reference.greedy(ids[0], 12, (5, 6, 23)))
     for drafts in ({"prompt_lookup_num_tokens": 3}, {"assistant_model": tiny(seed=1)}, {"assistant_model": pair()[0]}):
-        assert torch.equal(model.generate(ids, **options, **drafts), first)
+        assert torch.equal(model.generate(ids, **options, **drafts, prefill_chunk_size=7), first)
     assert torch.equal(*(model.generate(ids, num_beams=3, use_cache=use, **options) for use in (True, False)))
     both = torch.cat([first, tokens(1, 9, seed=1)], 1)
     with pytest.raises(ValueError, match="already read without a pin"):
@@ -106,3 +107,14 @@ def test_too_many_pins_and_a_wrong_shape_are_refused_and_spare_the_cache(no_grad
         with pytest.raises(ValueError, match="global_attention_mask has shape"):
             call(ids[:, :9], global_attention_mask=ids[:, :8])
     close(model(ids[:, 9:20], past_key_values=cache).logits, model(ids[:, :20]).logits[:, 9:])
+
+
+def test_pins_reach_only_the_prompt_that_they_were_given_for(no_grad):
+    (model, reference), ids, negative = pair(), tokens(1, 20), tokens(1, 20, seed=1)
+    options = {"global_attention_mask": marks(ids, [8, 9]), "max_new_tokens": 1}
+    guided = {"guidance_scale": 2.0, "negative_prompt_ids": negative, "output_scores": True}
+    own, other = (reference.logits(x[0], pins=p)[-1].log_softmax(-1) for x, p in ((ids, (8, 9)), (negative, ())))
+    close(model.generate(ids, **options, **guided, **LOGITS).scores[0][0], 2 * own - other, 1e-2)
+    tuned = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=6))
+    with pytest.raises(ValueError, match="covers 20 tokens.*has 26"):
+        tuned.generate(input_ids=ids, **options)

@@ -34,7 +34,8 @@ class Explicit(Portable):
         scale: float,
         dropout: float,
     ) -> Tensor:
-        scores = capped((q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * scale, self.softcap)
+        wide = torch.promote_types(q.dtype, torch.float32)
+        scores = capped((q.to(wide) * scale) @ k.to(wide).mT, self.softcap)
         scores = scores if bias is None else scores + bias
         weights = F.dropout((torch.cat([scores, anchors[0]], -1) if anchors else scores).softmax(-1), dropout).to(
             q.dtype

@@ -4,33 +4,29 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-from transformers.generation import GenerationMode
+from transformers.generation import GenerationMixin, GenerationMode
 
 from ..attachment import CACHE, attachment_of
 from ..cache import WindowCache
 from ..errors import UnsupportedError
-from ..tokens import prompt_pins, read_mask
+from ..tokens import PromptPins, read_mask
 from . import graph
 
 _drafting: ContextVar[list[WindowCache]] = ContextVar("caches that this generate call has set recording")
 
 
 def generate(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Holds the prompt's pins for each step, and ends the recording of drafts, which lets a returned cache grow."""
+    """Transformers turns recording on for drafts and never off, which would let a returned cache grow."""
+    if (pins := kwargs.get("global_attention_mask")) is not None:
+        given = [kwargs.get("attention_mask"), *args[:1], *map(kwargs.get, ("inputs_embeds", "input_ids", "inputs"))]
+        batch, columns = next((each.shape[:2] for each in given if each is not None), (1, 1))
+        kwargs["global_attention_mask"] = PromptPins(read_mask("global_attention_mask", pins, batch, 0, columns))
     caches: list[WindowCache] = []
-    pins = kwargs.pop("global_attention_mask", None)
-    if pins is not None:
-        prompts = [*args[:1], *(kwargs.get(name) for name in ("inputs_embeds", "input_ids", "inputs"))]
-        shape = next((tuple(prompt.shape[:2]) for prompt in prompts if prompt is not None), (1, 1))
-        if (mask := kwargs.get("attention_mask")) is not None:
-            shape = tuple(mask.shape)
-        pins = model.base_model, read_mask("global_attention_mask", pins, shape[0], 0, shape[1])
-    drafting, pinning = _drafting.set(caches), prompt_pins.set(pins)
+    token = _drafting.set(caches)
     try:
         return original(*args, **kwargs)
     finally:
-        _drafting.reset(drafting)
-        prompt_pins.reset(pinning)
+        _drafting.reset(token)
         for cache in caches:
             cache.expects_prompt = False
             cache.stop_past_recording()
@@ -84,6 +80,20 @@ def prepare_cache(
     cache.expects_prompt = mode == GenerationMode.ASSISTED_GENERATION
     if cache.recording_from is None:
         _drafting.get([]).append(cache)
+
+
+def candidate_generator(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An assistant would be given this model's own arguments, and reject them."""
+    ours = ("global_attention_mask", "swa_chunk")
+    kwargs["model_kwargs"] = {name: value for name, value in kwargs["model_kwargs"].items() if name not in ours}
+    return original(*args, **kwargs)
+
+
+def keep_cache(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Phi-3 drops its cache at its original length for the sake of longrope, even if it does not use that."""
+    if attachment_of(model.base_model) is None:
+        return original(*args, **kwargs)
+    return GenerationMixin.prepare_inputs_for_generation(model, *args, **kwargs)
 
 
 def refuse_continuous_batching(*_: Any, **__: Any) -> NoReturn:
