@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 KEY = "hf_swa"
 BASE_KEY = "hf_swa_base"  # the Hub model that the checkpoint was made from, if it was
 STUB_FILE = "configuration_hf_swa.py"
+AUTO_MAP = {"AutoConfig": STUB_FILE.replace(".py", ".Config")}
 STUB = '''"""Loads this sliding-window checkpoint under trust_remote_code=True, through the installed hf_swa plugin."""
 
 import hf_swa
@@ -58,7 +59,7 @@ class PatchedConfig:
         if KEY in data:
             stock = {name: data[name] for name in GUARDS}
             data |= {**GUARDS, KEY: {"format_version": FORMAT_VERSION, "pattern": data[KEY], "stock": stock}}
-            data["auto_map"] = {"AutoConfig": STUB_FILE.replace(".py", ".Config")}
+            data["auto_map"] = AUTO_MAP
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:

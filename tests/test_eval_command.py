@@ -1,6 +1,7 @@
 """`eval`, `report` and `inspect`, end to end."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def test_every_task_and_a_length_past_the_context(saved_model, text_file, tmp_pa
     model = saved_model(max_position_embeddings=1100)
     assert run("eval", model, out=tmp_path, window=16, data=text_file, samples=1, lengths=[1100, 1200]) == 0
     results, printed = json.loads((tmp_path / "results.json").read_text()), capsys.readouterr().out
-    for side, lengths in (("before", {1024, 1100}), ("after", {1100, 1200})):
+    for side, lengths in (("before", {1024, 1100}), ("after", {1024, 1100, 1200})):
         assert {(r["task"], r["length"]) for r in results[side]["needle"]} == {(t, n) for t in TASKS for n in lengths}
         assert results[side]["control"] and results[side]["refusal"]
     assert list(results["by_position"]) == ["full attention", "window", "window + sinks"]
@@ -33,9 +34,15 @@ def test_every_task_and_a_length_past_the_context(saved_model, text_file, tmp_pa
     assert (tmp_path / "report.html").read_text().count("data:image/png") == len(TASKS) + 2
 
 
+def test_tasks_that_do_not_fit_say_so(saved_model, text_file, tmp_path, capsys):
+    assert run("eval", saved_model(), out=tmp_path, window=16, data=text_file, samples=1, lengths=[96, 200]) == 0
+    assert re.search(r"key-value +200 +does not fit", printed := capsys.readouterr().out)
+    assert re.search(r"No length was long enough to hold .*key-value", printed)
+
+
 def test_several_variants_and_the_users_text(saved_model, text_file, tmp_path):
     model, evil = saved_model(), "<script>$\\x{{ 1 }}$"
-    assert run("patch", model, out=tmp_path / evil, window=8) == 0
+    assert run("patch", saved_model(num_hidden_layers=5), out=tmp_path / evil, window=8, full_layers=4) == 0
     (tmp_path / "q.csv").write_text("document,question,answer\nSecret prose: it is red.,What colour?,red\n")
     variants = [tmp_path / evil, 24, hf_swa.Pattern(16, 0, {0: [0]})]
     own = {"needle": evil, "question": "What?", "answer": 7, "questions": tmp_path / "q.csv"}
@@ -46,7 +53,7 @@ def test_several_variants_and_the_users_text(saved_model, text_file, tmp_path):
     assert alone["after"]["needle"] == results["variants"][0]["needle"] != results["after"]["needle"]
     page = (tmp_path / "a/report.html").read_text()
     assert "&lt;script&gt;$\\x{{ 1 }}$" in page and "<script>" not in page and "http" not in page.split("base64")[0]
-    assert "Secret prose" not in page + (tmp_path / "a/results.json").read_text()
+    assert "4 of 20 KV heads" in page and "Secret prose" not in page + (tmp_path / "a/results.json").read_text()
     hf_swa.report(tmp_path / "a/results.json", out=tmp_path / "again")
     assert (tmp_path / "again/report.html").read_text() == page
 
@@ -97,6 +104,7 @@ def test_results_of_format_1_open_whole(tmp_path):
         ({"needle_tasks": "multi-key"}, "did you mean 'multikey'"),
         ({"needle": "x"}, "together"),
         ({"needle": "x" * 600, "question": "q", "answer": "a"}, "cannot fit"),
+        ({"hop_distance": 8}, "one statement"),
         ({"depths": 3}, "at least 5"),
         ({"hops": 999}, "at most 64"),
         ({"lengths": [96, 10**9]}, "at most 4,194,304"),
@@ -146,6 +154,12 @@ def test_lm_eval_tasks_run_before_and_after(saved_model, text_file, tmp_path, ca
     assert long[0]["value"] != pytest.approx(long[1]["value"], rel=1e-3)
     printed = capsys.readouterr().out
     assert "Every sample of short fits in the window" in printed and "3 samples of cut were cut" in printed
+    for wrong, message in (({"max_length": 18}, "generates up to 20"), ({"num_fewshot": 5}, "cannot build a prompt")):
+        with pytest.raises(ValueError, match=message):
+            hf_swa.evaluate(saved_model(), out=tmp_path / "b", tasks="cut", **options | wrong)
+    wide = hf_swa.evaluate(saved_model(), out=tmp_path / "c", tasks="long", variants=[98], **options)
+    assert wide["variants"][0]["tasks"]["long"]["longer_than_window"] == 0
+    assert "Every sample of long fits in the window of window 98" in (tmp_path / "c/report.html").read_text()
     chat = {"apply_chat_template": True, "num_fewshot": 1, "system_instruction": "Be brief.", "limit": 2}
     task = hf_swa.evaluate(saved_model(), out=tmp_path / "b", tasks="short", **chat, **options)["after"]["tasks"][
         "short"

@@ -28,6 +28,7 @@ MODELS = {
     "native window": tiny("mistral", sliding_window=6),
     "patched": pair()[0],
     "hybrid": pair(**HYBRID)[0],
+    "linear attention": tiny("qwen3_5_text"),
     "no KV cache": AutoModelForCausalLM.from_config(MAMBA).eval().to(DEVICE),
 }
 

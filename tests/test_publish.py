@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_swa
 from hf_swa import cli
+from hf_swa.checkpoint.scrubbing import scrub
 
 from .hub import TOKEN, Repo
 from .models import close, pair, tiny, tokens
@@ -51,6 +53,11 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
     assert 'hf_swa.load("me/swa")' in card.text
     assert "From text.txt and book.txt with [removed]; see https://x.org/tmp/a, [b](/docs/c)." in card.text
     close(hf_swa.load("me/swa")(IDS).logits, hf_swa.load(out)(IDS).logits)
+    hf_swa.patch(
+        AutoModelForCausalLM.from_pretrained(saved_model()), hf_swa.Pattern.from_dict(results["pattern"])
+    ).save_pretrained(out)
+    with pytest.raises(ValueError, match="other weights"):
+        hf_swa.publish(out, "me/swa")
     put(hub, "them/base", saved_model(seed=1))
     grid = {"samples": 2, "lengths": [96, 192], "needle_tasks": "multikey"}
     again = hf_swa.evaluate("me/swa", out=tmp_path / "again", data=text_file, **grid)
@@ -96,6 +103,25 @@ def test_an_adapter_keeps_its_bases_revision(hub, saved_model, tmp_path):
     close(hf_swa.load("me/lora")(IDS).logits, model(IDS).logits)
     with pytest.raises((KeyError, ValueError), match="hf_swa.load"):
         AutoModelForCausalLM.from_pretrained("me/lora")
+    hf_swa.publish(Path(__file__).parent / "format_1/checkpoint", "me/lora")
+    assert hf_swa.get_pattern(hf_swa.load("me/lora")).window == 3
+    assert "auto_map" in json.loads(hub.repos["me/lora"].files["config.json"])
+
+
+@pytest.mark.parametrize(
+    ("text", "clean"),
+    [
+        (r"C:\Users\tom\acme\b.txt", "b.txt"),
+        ("file:///home/al/b.txt, <i>/gpfs/al/c</i>, **/home/al**", "b.txt, <i>c</i>, **~**"),
+        ("see\n/home/jürgen/acme/b.txt", "see\nb.txt"),
+        *((same, same) for same in ("/dev/null", "https://a.org/home/b", "a/tmp/b/c", r"\n\n", "</td></tr>")),
+    ],
+)
+def test_local_paths_are_removed_and_nothing_else(text, clean):
+    assert scrub("README.md", text) == clean
+    assert json.loads(scrub("results.json", json.dumps({"note": [text]}))) == {"note": [clean]}
+    config = {"chat_template": text, "name_or_path": "/x/My Files/model"}
+    assert json.loads(scrub("tokenizer_config.json", json.dumps(config))) == config | {"name_or_path": "model"}
 
 
 def test_what_cannot_be_published_is_refused(hub, saved_model, tmp_path, monkeypatch):

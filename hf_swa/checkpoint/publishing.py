@@ -11,13 +11,14 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig
 
-from ..config import BASE_KEY, KEY, STUB, STUB_FILE, saved_pattern
+from ..config import AUTO_MAP, BASE_KEY, KEY, STUB, STUB_FILE, saved_pattern
 from ..errors import InputError
 from ..evaluation.report import PICTURES, report_files
 from ..evaluation.results import read_results
 from . import adapters
 from .card import PLACEHOLDER, licence_of, model_card
-from .saving import CONFIG, is_weight_file, weight_files
+from .saving import CONFIG, is_weight_file, weight_files, weights_digest
+from .scrubbing import scrub
 
 # Vocabularies and templates go as they are. In the other text files, local paths and tokens are looked for.
 AS_THEY_ARE = (
@@ -25,13 +26,10 @@ AS_THEY_ARE = (
     *("special_tokens_map.json", "chat_template.jinja", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
     *PICTURES,
 )
-SCRUBBED = (
-    *(CONFIG, "generation_config.json", "tokenizer_config.json", "pattern.json", "scores.json"),
-    *("README.md", "report.html", "results.json"),
-)
-_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9]{30,}")
-_PATH = re.compile(r"(?<![\w+/:.<)\]}>*-])(?:~|\b[A-Z]:)?(?:(?:/|\\{1,2}(?![nrtu\"]))[\w.@+-]+){2,}")
-_ROOTS = ("home", "Users", "root", "tmp", "mnt", "data", "scratch", "workspace", "content")
+MEASUREMENTS = ("pattern.json", "scores.json", "report.html", "results.json")
+SCRUBBED = (CONFIG, "generation_config.json", "tokenizer_config.json", "README.md", *MEASUREMENTS)
+# What an earlier upload may have left, that would be loaded in place of the new files or describe them wrongly.
+REPLACED = (CONFIG, STUB_FILE, adapters.CONFIG_FILE, adapters.WEIGHTS_FILE, *PICTURES, *MEASUREMENTS)
 
 
 class Upload(NamedTuple):
@@ -64,8 +62,11 @@ def publish(
     files, cleaned = _gather(Path(folder), results), []
     for name in {*SCRUBBED, adapters.CONFIG_FILE} & set(files):
         text = _text(files[name], name)
-        if (scrubbed := _TOKEN.sub("[removed]", _PATH.sub(_last_part, text))) != text:
-            cleaned.append(name)
+        try:
+            scrubbed = scrub(name, text)
+        except ValueError as error:
+            raise InputError(f"{name} is not valid JSON: {error}") from error
+        cleaned += [name] * (scrubbed != text)
         files[name] = (scrubbed.replace(PLACEHOLDER, repo) if name == "README.md" else scrubbed).encode()
     sizes = {name: data.stat().st_size if isinstance(data, Path) else len(data) for name, data in sorted(files.items())}
     return Upload(repo, not public, sizes, sorted(cleaned), None if dry_run else _upload(files, repo, public))
@@ -78,14 +79,6 @@ def _text(data: Path | bytes, name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text; save it as UTF-8 ({error})") from error
 
 
-def _last_part(match: re.Match[str]) -> str:
-    first, *parts = re.split(r"[/\\]+", match[0])
-    is_local = first or (match[0][0] == "/" and (parts[0] in _ROOTS or Path("/", parts[0]).is_dir()))
-    if not is_local:
-        return match[0]
-    return "~" if len(parts) == 2 and parts[0] in ("home", "Users") else parts[-1]
-
-
 def _gather(folder: Path, evaluated: str | os.PathLike[str] | None) -> dict[str, Path | bytes]:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}")
@@ -95,13 +88,18 @@ def _gather(folder: Path, evaluated: str | os.PathLike[str] | None) -> dict[str,
     if CONFIG in files:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         pattern, base, names = saved_pattern(config), getattr(config, BASE_KEY, None), weight_files(folder)
-        files |= {STUB_FILE: STUB.encode()} if pattern else {}
+        if pattern:
+            files[STUB_FILE], data = STUB.encode(), json.loads((folder / CONFIG).read_bytes())
+            files |= (
+                {} if "auto_map" in data else {CONFIG: json.dumps(data | {"auto_map": AUTO_MAP}, indent=2).encode()}
+            )
         head = (config.architectures or [""])[0]
     elif (folder / adapters.CONFIG_FILE).is_file() and (folder / adapters.WEIGHTS_FILE).is_file():
         data = json.loads((folder / adapters.CONFIG_FILE).read_bytes())
         pattern, head, _ = adapters.from_saved(data) if KEY in data else (None, "", None)
         base = {"name": data.get("base_model_name_or_path") or "", "revision": data.get("revision")}
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base["name"]) or Path(base["name"]).exists():
+        is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base["name"]) and not Path(base["name"]).exists()
+        if not (is_id and (base["revision"] or HfApi().repo_exists(base["name"]))):
             raise InputError("this adapter's base model is not on the Hub; publish the merged checkpoint instead")
         names = [adapters.CONFIG_FILE, adapters.WEIGHTS_FILE]
         if "README.md" in files and "hf_swa" not in _text(files["README.md"], "README.md"):
@@ -110,9 +108,14 @@ def _gather(folder: Path, evaluated: str | os.PathLike[str] | None) -> dict[str,
         raise InputError(f"{folder} holds no checkpoint: it has no {CONFIG}, and no adapter in safetensors")
     files |= {name: folder / name for name in names}
     measured = read_results(evaluated or folder) if evaluated or "results.json" in files else None
+    if measured:
+        digest = measured["after"] and CONFIG in files and measured["after"]["weights"]
+        if measured["pattern"] != (pattern and pattern.to_dict()) or (digest and digest != weights_digest(folder)):
+            raise InputError(
+                f"the results in {evaluated or folder} are of another pattern or other weights than this checkpoint's; "
+                "run `hf-swa eval` on it, and give that folder as --results"
+            )
     if evaluated and measured:
-        if measured["pattern"] != (pattern and pattern.to_dict()):
-            raise InputError(f"{evaluated} measured another pattern than this checkpoint's")
         files |= report_files(measured) | {"results.json": json.dumps(measured, indent=1).encode()}
     if pattern and ("README.md" not in files or evaluated):
         name = base["name"] if base else None
@@ -135,9 +138,8 @@ def _upload(files: dict[str, Path | bytes], repo: str, public: bool) -> str:
                 f"{repo} exists and is {'private' if info.private else 'public'}, so nothing was sent; "
                 f"{'leave out' if public else 'pass'} --public to upload there, or change its visibility on the Hub"
             )
-        # An earlier checkpoint's weights might be loaded in place of the new ones.
         there = [file.rfilename for file in info.siblings or ()]
-        stale = [name for name in there if is_weight_file(name) and name not in files and CONFIG in files]
+        stale = [name for name in there if (is_weight_file(name) or name in REPLACED) and name not in files]
         operations = [CommitOperationAdd(name, data) for name, data in sorted(files.items())]
         commit = api.create_commit(
             repo, [*operations, *map(CommitOperationDelete, stale)], commit_message="Upload with hf_swa"

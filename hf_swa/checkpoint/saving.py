@@ -1,6 +1,7 @@
 """Saving so that the folder holds a whole checkpoint at every moment: the earlier one, and then the new one."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -101,3 +102,14 @@ def weight_files(folder: Path) -> list[str]:
     if missing := [name for name in names if not (is_weight_file(name) and (folder / name).is_file())]:
         raise InputError(f"{folder} lacks the weights file {missing[0]}; checkpoints must be in safetensors")
     return names
+
+
+def weights_digest(folder: Path) -> str:
+    """Tells models apart quickly, by pieces from all over their files."""
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.iterdir() if is_weight_file(path.name)):
+        with path.open("rb") as file:
+            for piece in range(256):
+                file.seek(path.stat().st_size * piece // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()[:16]

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from .. import __version__, machine
 from ..checkpoint.card import licence_of
+from ..checkpoint.saving import weights_digest
 from ..data.corpus import prose
 from ..data.tasks import TASKS, USER_TASKS
 from ..errors import InputError
@@ -29,7 +30,7 @@ from .source import Source
 from .workspace import as_json
 
 SECONDS = {"convert": 200, "eval": 600}
-SHORT_CONTEXT = 1024  # with only longer lengths, the unpatched model is measured here too, to set the threshold
+SHORT_CONTEXT = 1024  # with only longer lengths, this one is measured too, to set the threshold
 LONGEST, SEGMENTS = 2**22, 4
 HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
@@ -74,6 +75,7 @@ class Comparison:
             from ..evaluation.harness import Harness
 
             self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
+            self.harness.check(self.max_length, options.num_fewshot)
 
     def run(self, variants: list[Variant], settings: dict[str, Any]) -> Results:
         """Measure every side, and write the results and the report."""
@@ -84,10 +86,10 @@ class Comparison:
             sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
             results = {
                 "format_version": FORMAT_VERSION,
-                "model": job.workspace.stage("model", lambda: self._model(variants)),
+                "model": job.workspace.stage("model", self._model),
                 "pattern": sides[1]["pattern"] if variants else None,
                 "settings": settings | self._settings(),
-                "environment": job.workspace.stage("environment", self._environment),
+                "environment": job.workspace.stage("versions", self._environment),
                 "before": sides[0],
                 "after": sides[1] if variants else None,
                 "variants": sides[2:],
@@ -104,17 +106,18 @@ class Comparison:
         each = passes * sum(self.lengths) * self.job.machine["seconds_per_token"]
         return machine.affordable(SECONDS[self.job.command], each, least=4, most=16)
 
-    def _model(self, variants: list[Variant]) -> dict[str, Any]:
+    def _model(self) -> dict[str, Any]:
         base, config = self.base, self.base.config
-        shape: tuple[int | None, ...] = (None,) * 3  # only a pattern needs it
-        if patched := next((v.source.config for v in variants if v.pattern), None):
-            shape = patched.num_hidden_layers, softmax_layers(patched), kv_heads(patched)
         return {
             "name": base.name,
             "on_hub": base.on_hub,
             "revision": base.fingerprint() if base.on_hub else None,
             "license": licence_of(base.path),
-            **dict(zip(("layers", "softmax_layers", "kv_heads"), shape, strict=True)),
+            **(
+                _shape(config)
+                if self.job.patches and base.config.model_type == self.job.source.config.model_type
+                else {}
+            ),
             **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
         }
 
@@ -123,11 +126,13 @@ class Comparison:
         harness = {name: getattr(options, name) for name in (*HARNESS_OPTIONS, "task_metadata") if options.tasks}
         return harness | {
             "text": "held-out text from --data" if self.job.data else OWN_SAMPLES,
+            "tokens_of_text": len(self.text),
             "needle_tasks": self.tasks,
+            "questions_in_file": len(design.documents) or None,
             "lengths": self.lengths,
             "depths": list(design.depths),
             "samples": self.samples,
-            "prompts": "terse" if self.grid.terse else "chat template" if self.chat else "plain text",
+            "prompts": "terse" if self.grid.wording.terse else "chat template" if self.chat else "plain text",
             "distractors": design.distractors,
             "hops": design.hops,
             "hop_distance": design.hop_distance or f"{design.window // 2}, or less in short texts",
@@ -167,15 +172,14 @@ class Comparison:
             None if side.pattern and is_endless(config, side.pattern) and has_rotary(config) else side.source.context
         )
         lengths = [length for length in self.lengths if length <= (limit or length)]
-        cells = [
-            (task, n)
-            for n in [SHORT_CONTEXT] * (key == "side-0" and lengths[0] > SHORT_CONTEXT) + lengths
-            for task in self.tasks
-        ]
+        short = [SHORT_CONTEXT] * (lengths[0] > SHORT_CONTEXT)
+        cells = [(task, length) for length in short + lengths for task in self.tasks]
         measured: dict[str, Any] = {
             "name": side.name,
             "pattern": side.pattern and side.pattern.to_dict(),
             "limit": limit,
+            "shape": _shape(config) if side.pattern else None,
+            "weights": weights_digest(side.source.folder()),
         }
         with tqdm(total=sum(length for _, length in cells), desc=f"Needle grid, {side.name}", unit="token") as bar:
             for task, length in cells:
@@ -184,7 +188,9 @@ class Comparison:
                 bar.update(length)
         pieces = self.base.tokenizer, self.text, self.longest, job.unaffected, SEGMENTS
         costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
-        tasks = [stage(f"lm-eval-{i}", self._lm_eval, name) for i, name in enumerate(job.options.tasks or [])]
+        tasks = [
+            stage(f"lm-eval-{i}", self._lm_eval, name, side.pattern) for i, name in enumerate(job.options.tasks or [])
+        ]
         return measured | {
             "perplexity": stage("perplexity", perplexity, *pieces),
             "kv_bytes": costs[lengths.index(self.longest)]["kv_bytes"],
@@ -192,10 +198,10 @@ class Comparison:
             "tasks": {name: values for each in tasks for name, values in each.items()},
         }
 
-    def _lm_eval(self, reader: Reader, name: str) -> dict[str, Any]:
+    def _lm_eval(self, reader: Reader, name: str, pattern: Pattern | None) -> dict[str, Any]:
         options = self.job.options
         given = {key: value for key in HARNESS_OPTIONS if (value := getattr(options, key)) is not None}
-        sizes = self.max_length, options.task_batch_size or 1, self.job.unaffected
+        sizes = self.max_length, options.task_batch_size or 1, pattern.window + pattern.sinks if pattern else 0
         return self.harness.run(name, reader.model, *sizes, **given)
 
     def _curves(self, before: Variant, variants: list[Variant]) -> dict[str, Any]:
@@ -217,6 +223,10 @@ class Comparison:
             curve.name: job.workspace.stage(f"curve-{index}", functools.partial(points, curve))
             for index, curve in enumerate(_with_distinct_names(curves))
         }
+
+
+def _shape(config: Any) -> dict[str, int]:
+    return {"layers": config.num_hidden_layers, "softmax_layers": softmax_layers(config), "kv_heads": kv_heads(config)}
 
 
 def _with_distinct_names(variants: list[Variant]) -> list[Variant]:

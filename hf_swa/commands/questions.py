@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..data.files import Data
+from ..data.prompts import encode
 from ..data.tasks import PEOPLE, TASKS, Case, Design, whole_words
 from ..errors import InputError
 from .options import Options, refuse_unknown
@@ -32,6 +33,9 @@ def design_of(options: Options, tokenizer: Any, window: int, documents: list[Cas
     own = [(text or "").strip() for text in (options.needle, options.question, options.answer)]
     if (options.needle, options.question, options.answer) != (None,) * 3 and not all(own):
         raise InputError("give needle, question and answer together, none of them empty")
+    least = max(len(encode(tokenizer, line)) for line in (" VAR QZXJV = VAR QZXJV.", " Bruno walked to the bathroom."))
+    if (options.hop_distance or least) < least:
+        raise InputError(f"hop_distance must be at least {least}, the tokens of one statement")
     count = options.depths or 5
     return Design(
         depths=tuple(round(index / (count - 1), 4) for index in range(count)),

@@ -63,10 +63,18 @@ class Source:
         if self.tokenizer.vocab_size > (most := self.config.get_text_config().vocab_size):
             raise InputError(f"the tokenizer of {self.path} has more tokens than the model's {most}")
 
+    def folder(self) -> Path:
+        """For a Hub model, in the download cache."""
+        return (
+            Path(cached_file(self.path, "config.json", revision=self.revision)).parent
+            if self.on_hub
+            else Path(self.path)
+        )
+
     def fingerprint(self) -> str:
         """Changes when the model does: its Hub commit, or the size and date of its files."""
         if self.on_hub:
-            return Path(cached_file(self.path, "config.json", revision=self.revision)).parent.name
+            return self.folder().name
         files = sorted(path for path in Path(self.path).iterdir() if path.is_file())
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()

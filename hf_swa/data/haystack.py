@@ -1,12 +1,11 @@
 """Hiding facts in a text of an exact length, and asking for them."""
 
-import functools
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .prompts import Frame, encode
+from .prompts import Frame
 
 CONTROL_EVERY = 4
 WAY_OUT = ' If the text does not say, answer "unknown".'
@@ -53,14 +52,18 @@ class Text(NamedTuple):
     ends: dict[Fact, int]  # of each fact's first statement
 
 
+class Wording(NamedTuple):
+    encode: Callable[[str], list[int]]
+    frame: Frame
+    terse: bool  # only the stems, with no questions
+
+
 class Haystack:
     """One sample at one length. Each prompt with its answer has exactly `length` tokens."""
 
-    def __init__(
-        self, tokenizer: Any, frame: Frame, prose: Sequence[int], length: int, sample: int, seed: str, terse: bool
-    ) -> None:
-        self.frame, self.length, self.terse = frame, length, terse
-        self.encode = functools.cache(functools.partial(encode, tokenizer))
+    def __init__(self, wording: Wording, prose: Sequence[int], length: int, sample: int, seed: str) -> None:
+        (self.encode, self.frame, self.terse), self.length = wording, length
+        self.sample, self.seed = sample, seed
         self.rng, self.has_control = random.Random(f"{seed} {length} {sample}"), sample % CONTROL_EVERY == 0
         first = self.rng.randrange(len(prose))
         self.prose = [prose[(first + i) % len(prose)] for i in range(length)]
@@ -114,7 +117,7 @@ class Haystack:
                     raise TooShort
                 text.ends[fact] = self._write(text.ids, fact, start)
             questions += self.ask(group, text, self.prose[size:])
-        return questions + (self._refusal(absent, text.ids) if absent else [])
+        return questions + (self._refusal(absent, text.ids) if absent and not self.terse else [])
 
     def ask(self, asks: Sequence[Ask], text: Text, padding: list[int]) -> list[Question]:
         """`padding` follows the text where a question is shorter than the longest."""

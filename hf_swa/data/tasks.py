@@ -1,5 +1,6 @@
 """The tasks of the needle grid. Their wording and their kinds of value never occur in calibration or training."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -231,19 +232,18 @@ def needle(stack: Haystack, design: Design) -> list[Question]:
 
 
 def documents(stack: Haystack, design: Design) -> list[Question]:
-    """One of the user's documents that fits, among the others if there are any."""
-    cases = stack.rng.sample(design.documents, len(design.documents))
-    for case in cases:
-        try:
-            stack.prose[:] = _among(cases, case, stack)
+    """One of the user's documents among the others. A sample asks the same at every length that its document fits."""
+    cases = random.Random(stack.seed).sample(design.documents, len(design.documents))
+    others = stack.rng.sample(cases, len(cases))
+    for case in [cases[stack.sample % len(cases)], *others]:
+        with contextlib.suppress(TooShort):
+            stack.prose[:] = _among(others, case, stack)
             return _about(case, stack, design)
-        except TooShort:
-            continue
     raise TooShort
 
 
 def _among(cases: list[Case], case: Case, stack: Haystack) -> list[int]:
-    if len(stack.encode(f" {case.document}")) >= stack.length:
+    if len(case.document) > 32 * stack.length or len(stack.encode(f" {case.document}")) >= stack.length:
         raise TooShort
     others = dict.fromkeys(other.document for other in cases if other.document != case.document)
     tokens = itertools.chain((token for text in others for token in stack.encode(f"\n\n{text}")), stack.prose)

@@ -1,6 +1,7 @@
 """What a prompt of some length costs in time and memory, measured through the model's real cache."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from statistics import median
@@ -38,19 +39,14 @@ def cost(reader: Reader, ids: list[int]) -> dict[str, Any]:
     for _ in range(steps if reader.continues else 0):
         seconds, token = timed(run, [token])
         decodes.append(seconds)
+    stock_bytes = sum(x.nbytes for x in run.stock_entries())
     return {
         "length": len(ids),
         "first_token_seconds": round(min(firsts), 5),
         "tokens_per_second": round(1 / median(decodes), 2) if decodes else None,
-        "kv_bytes": _kv_bytes(run.cache),
+        "kv_bytes": (run.cache.nbytes if isinstance(run.cache, WindowCache) else stock_bytes) or None,
         "peak_bytes": peak,
     }
-
-
-def _kv_bytes(cache: Any) -> int | None:
-    if cache is None or isinstance(cache, WindowCache):
-        return cache and cache.nbytes
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if layer.keys is not None)
 
 
 def _peak_bytes(device: torch.device, work: Callable[[], Any]) -> int | None:
@@ -60,6 +56,7 @@ def _peak_bytes(device: torch.device, work: Callable[[], Any]) -> int | None:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints as it starts and stops
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

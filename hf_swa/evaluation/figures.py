@@ -88,9 +88,9 @@ def _window_edge(
     axes.stairs(edge, np.arange(len(lengths) + 1) - 0.5, baseline=None, color="#f57c00", linewidth=2.5)
 
 
-def head_map(results: Results, pattern: Record) -> bytes:
-    full = np.zeros((results["model"]["kv_heads"], results["model"]["layers"]))
-    for layer, heads in pattern["full_heads"].items():
+def head_map(side: Record) -> bytes:
+    full = np.zeros((side["shape"]["kv_heads"], side["shape"]["layers"]))
+    for layer, heads in side["pattern"]["full_heads"].items():
         full[heads, int(layer)] = 1
     figure = Figure(figsize=(9.4, 0.9 + min(0.25 * len(full), 4)), layout="constrained")
     axes = figure.subplots()

@@ -1,11 +1,12 @@
 """The needle grid's questions: for each task and length, the same seeded samples for every model."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.haystack import Haystack, Question, TooShort
-from ..data.prompts import Frame
+from ..data.haystack import Haystack, Question, TooShort, Wording
+from ..data.prompts import Frame, encode
 from ..data.tasks import TASKS, USER_TASKS, Design
 from .reading import Reader
 from .scoring import score
@@ -17,18 +18,19 @@ class Grid:
     def __init__(self, tokenizer: Any, design: Design, chat: bool, seed: int, shortest: int) -> None:
         """If the `shortest` length leaves no room for sentences, all wording is terse and has no chat template."""
         self.tokenizer, self.design, self.seed = tokenizer, design, seed
-        self.frame, self.terse = Frame.chat(tokenizer) if chat else Frame.plain(tokenizer), False
+        plain, cached = Frame.plain(tokenizer), functools.lru_cache(2**16)(functools.partial(encode, tokenizer))
+        self.wording = Wording(cached, Frame.chat(tokenizer) if chat else plain, terse=False)
         if not self.fits("multikey", shortest):
-            self.frame, self.terse = Frame.plain(tokenizer), True
+            self.wording = Wording(cached, plain, terse=True)
 
     def questions(self, task: str, length: int, sample: int, prose: Sequence[int]) -> list[Question]:
-        stack = Haystack(self.tokenizer, self.frame, prose, length, sample, f"{task} {self.seed}", self.terse)
+        stack = Haystack(self.wording, prose, length, sample, f"{task} {self.seed}")
         with contextlib.suppress(TooShort):
             return (TASKS | USER_TASKS)[task].build(stack, self.design)
         return []
 
     def fits(self, task: str, length: int) -> bool:
-        return length > 0 and all(self.questions(task, min(length, 2**16), sample, [0]) for sample in range(4))
+        return length > 0 and all(self.questions(task, length, sample, [0]) for sample in range(4))
 
     def measure(
         self, reader: Reader, task: str, length: int, samples: int, prose: Sequence[int]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from lm_eval import simple_evaluate
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
@@ -39,6 +40,24 @@ class Harness:
             raise InputError(f"cannot load the lm-eval task {name}: {error}") from error
         return [loaded["groups"][name]] if name in loaded["groups"] else list(loaded["tasks"].values())
 
+    def check(self, max_length: int, num_fewshot: int | None) -> None:
+        """Refuse now what lm-eval would stop at after the needle grid."""
+        for name, task in (pair for tasks in self.tasks.values() for pair in self.manager.load(tasks)["tasks"].items()):
+            if getattr(task, "UNSAFE_CODE", False):
+                raise InputError(f"{name} runs generated code; run it with lm_eval itself, which asks for consent")
+            if (
+                task.OUTPUT_TYPE == "generate_until"
+                and (new := _to_generate(task.config.generation_kwargs)) >= max_length
+            ):
+                raise InputError(f"{name} generates up to {new} tokens, so max_length must be more, not {max_length}")
+            try:
+                shots = task.config.num_fewshot
+                task.fewshot_context(
+                    task.eval_docs[0], (shots if shots == 0 or num_fewshot is None else num_fewshot) or 0
+                )
+            except Exception as error:
+                raise InputError(f"cannot build a prompt for the lm-eval task {name}: {error}") from error
+
     def run(
         self, name: str, model: Any, max_length: int, batch_size: int, unaffected: int, **options: Any
     ) -> dict[str, Any]:
@@ -63,7 +82,9 @@ class Harness:
             results[task] = {
                 "metrics": _metrics(values),
                 "samples": len(lengths),
-                "longer_than_window": sum(given > unaffected for given, _ in lengths),
+                "longer_than_window": sum(
+                    min(given, max_length - reserved) > unaffected for given, reserved in lengths
+                ),
                 "longer_than_max_length": sum(given + reserved > max_length for given, reserved in lengths),
                 "max_length": max_length,
             }
@@ -74,8 +95,12 @@ def _tokens(wrapped: HFLM, request: tuple[Any, ...]) -> tuple[int, int]:
     """The tokens that the model reads, and those that lm-eval keeps free for it to generate."""
     count = len(wrapped.tok_encode("".join(part for part in request if isinstance(part, str))))
     if isinstance(request[-1], dict):
-        return count, request[-1].get("max_gen_toks", request[-1].get("max_new_tokens", wrapped.max_gen_toks))
+        return count, _to_generate(request[-1])
     return count - (len(request) > 1), 0  # a continuation's last token is only predicted
+
+
+def _to_generate(options: dict[str, Any]) -> int:
+    return int(options.get("max_gen_toks", options.get("max_new_tokens", DEFAULT_MAX_GEN_TOKS)))
 
 
 def _metrics(values: dict[str, Any]) -> dict[str, dict[str, float | None]]:

@@ -30,11 +30,7 @@ def report_files(results: Results) -> dict[str, bytes]:
     tasks = [task for task in results["settings"]["needle_tasks"] if any(select(s["needle"], task=task) for s in sides)]
     shown = range(1, len(sides)) or [0]
     maps = {task: [figures.needle_maps(results, task, index) for index in shown] for task in tasks}
-    heads = [
-        (name, figures.head_map(results, side["pattern"]))
-        for name, side in zip(names, sides, strict=True)
-        if side["pattern"]
-    ]
+    heads = [(name, figures.head_map(side)) for name, side in zip(names, sides, strict=True) if side["pattern"]]
     curves = figures.perplexity_curves(results["by_position"]) if results["by_position"] else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()

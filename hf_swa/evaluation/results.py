@@ -52,11 +52,12 @@ def _from_version_1(data: Results) -> Results:
 
     for name, pattern in (("before", None), ("after", data["pattern"])):
         side = data[name]
-        side |= {"name": name, "pattern": pattern, "limit": None, "refusal": [], "cost": []}
+        side |= {"name": name, "pattern": pattern, "limit": None, "weights": None, "refusal": [], "cost": []}
         side |= {"needle": numbered(side["needle"], 1), "control": numbered(side["control"], 4)}
     settings |= {"needle_tasks": ["multikey"], "threshold": 0.9}
     data["model"] |= {"advertised_context": None, "trained_context": None, "license": None, "revision": None}
-    data["model"]["softmax_layers"] = data["model"]["layers"]
+    layers, heads = data["model"]["layers"], data["model"]["kv_heads"]
+    data["after"]["shape"] = {"layers": layers, "softmax_layers": layers, "kv_heads": heads}
     return data | {"format_version": FORMAT_VERSION, "variants": [], "by_position": {}}
 
 

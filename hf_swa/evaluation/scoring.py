@@ -17,7 +17,7 @@ WORTH_A_CALL = 32  # fewer shared tokens are cheaper to read again
 
 def answer_logits(reader: Reader, questions: list[Question]) -> Iterator[tuple[int, Tensor]]:
     """(index, the logits that predict its answer's tokens) for each question, by a walk of their prefix tree."""
-    pending = [(reader.fork(), 0, list(range(len(questions))))]
+    pending = [(reader.fork(), 0, list(range(len(questions))))] if questions else []
     while pending:
         reader, done, group = pending.pop()
         prompts = [questions[index].prompt for index in group]

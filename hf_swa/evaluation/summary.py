@@ -31,6 +31,10 @@ def labels(results: Results) -> list[str]:
     return ["Before" if others else "Model", *(side["name"] for side in others)]
 
 
+def _windowed(results: Results) -> list[Record]:
+    return [side for side in variants(results) if side["pattern"]]
+
+
 def _figures(task: Record) -> list[Record]:
     return [task["before"], *task["variants"]]
 
@@ -42,7 +46,7 @@ def verdict(results: Results) -> list[str]:
         reach = ", ".join(f"{_effective(task, task['before'])} for {name}" for name, task in able.items())
         lines.append(f"Effective context in tokens: {reach}. {_contexts(results)}".strip())
     for index, side in enumerate(variants(results)):
-        parts = [_pattern(results, side), _retention(tasks, index), _shrinking(able, index), _price(results, side)]
+        parts = [_pattern(side), _retention(tasks, index), _shrinking(able, index), _price(results, side)]
         text = [part for part in parts if part]
         lines += text if len(variants(results)) == 1 else [f"{side['name']}: {' '.join(text)}"]
     if unable := [name for name, task in tasks.items() if not task["able"] and task["short_length"]]:
@@ -54,19 +58,21 @@ def verdict(results: Results) -> list[str]:
     if results["after"] and results["settings"]["text"] == OWN_SAMPLES:
         lines.append("Real documents lean more on distant text, so expect more perplexity on them; --data measures it.")
     for task, values in before["tasks"].items():
-        if results["pattern"] and values["samples"] and not values["longer_than_window"]:
-            lines.append(f"Every sample of {task} fits in the window, so it says nothing about the window.")
+        within = [side for side in _windowed(results) if not side["tasks"][task]["longer_than_window"]]
+        if values["samples"] and within:
+            which = "" if len(variants(results)) == 1 else f" of {', '.join(side['name'] for side in within)}"
+            lines.append(f"Every sample of {task} fits in the window{which}, so it says nothing about the window.")
         if cut := values["longer_than_max_length"]:
             lines.append(f"{cut} samples of {task} were cut or split at {values['max_length']:,} tokens, in every run.")
     return lines
 
 
-def _pattern(results: Results, side: Record) -> str:
+def _pattern(side: Record) -> str:
     if not (pattern := side["pattern"]):
         return "Full attention."
     full, heads = (
         sum(map(len, pattern["full_heads"].values())),
-        results["model"]["softmax_layers"] * results["model"]["kv_heads"],
+        side["shape"]["softmax_layers"] * side["shape"]["kv_heads"],
     )
     return f"Window {pattern['window']}, {pattern['sinks']} sinks; {full} of {heads} KV heads keep full attention."
 
@@ -201,9 +207,8 @@ def harness_table(results: Results) -> Table:
 
     rows = []
     for task, values in results["before"]["tasks"].items():
-        past = (
-            f"{values['longer_than_window']} of {values['samples']}" if values["samples"] and results["pattern"] else ""
-        )
+        counts = ", ".join(str(side["tasks"][task]["longer_than_window"]) for side in _windowed(results))
+        past = f"{counts} of {values['samples']}" if values["samples"] and counts else ""
         for name in values["metrics"]:
             rows.append(
                 [f"{task} {name}", *(score(side["tasks"][task]["metrics"][name]) for side in sides(results)), past]
