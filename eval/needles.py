@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hf_swa.commands.exam import design_of
 from hf_swa.commands.options import Options
-from hf_swa.commands.questions import design_of
 from hf_swa.data.prompts import encode
 from hf_swa.data.tasks import TASKS
 from hf_swa.evaluation.grid import Grid

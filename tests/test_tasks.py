@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_swa.commands.questions import read_cases
 from hf_swa.data.prompts import encode
+from hf_swa.data.questions import read_cases
 from hf_swa.data.tasks import TASKS, Case, Design
 from hf_swa.evaluation.grid import Grid
 

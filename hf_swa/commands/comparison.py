@@ -13,26 +13,24 @@ from ..checkpoint.card import licence_of
 from ..checkpoint.saving import weights_digest
 from ..data.corpus import prose
 from ..data.tasks import TASKS, USER_TASKS
-from ..errors import InputError
 from ..evaluation.cost import cost
-from ..evaluation.grid import KINDS, Grid
+from ..evaluation.grid import KINDS
 from ..evaluation.perplexity import by_position, perplexity
 from ..evaluation.reading import Reader
 from ..evaluation.report import report_files
-from ..evaluation.results import FORMAT_VERSION, OWN_SAMPLES, Results, read_results, summarize
+from ..evaluation.results import FORMAT_VERSION, Results, read_results, summarize
 from ..families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
 from ..patching import patch
 from ..pattern import Pattern
+from .exam import HARNESS_OPTIONS, Exam
 from .job import Job
-from .questions import design_of, task_names
 from .request import Variant
 from .source import Source
 from .workspace import as_json
 
 SECONDS = {"convert": 200, "eval": 600}
 SHORT_CONTEXT = 1024  # with only longer lengths, this one is measured too, to set the threshold
-LONGEST, SEGMENTS = 2**22, 4
-HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
+SEGMENTS = 4
 
 
 class Comparison:
@@ -40,42 +38,7 @@ class Comparison:
 
     def __init__(self, job: Job, base: Source) -> None:
         self.job, self.base = job, base
-        options, tokenizer = job.options, base.tokenizer
-        sources = [base, job.source, *(variant.source for variant in job.variants)]
-        if other := next((each for each in sources if each.tokenizer.get_vocab() != tokenizer.get_vocab()), None):
-            raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
-        if options.apply_chat_template and not tokenizer.chat_template:
-            raise InputError(f"apply_chat_template needs a chat template, and {base.name} has none")
-        self.context = context = min(source.context for source in sources)
-        unit = max(job.start.window, 64)
-        self.lengths = options.lengths or sorted({min(unit * times, context) for times in (2, 4, 8, 16)})
-        if not options.lengths:
-            self.lengths[-1] = max(self.lengths[-1], min(2 * job.unaffected, context))
-        if self.lengths[-1] > LONGEST:
-            raise InputError(f"lengths must be at most {LONGEST:,}, got {self.lengths[-1]:,}")
-        self.longest = max((length for length in self.lengths if length <= context), default=self.lengths[0])
-        job.check_length("the longest of lengths", self.longest, context)
-        self.design = design_of(options, tokenizer, job.start.window, job.cases)
-        self.tasks = task_names(options, self.design, job.command)
-        self.chat = bool(tokenizer.chat_template) and options.apply_chat_template is not False
-        self.grid = Grid(tokenizer, self.design, self.chat, options.seed, self.lengths[0])
-        if not self.grid.fits("multikey", self.lengths[0] if options.lengths else self.longest):
-            raise InputError(f"a length of {self.lengths[0]} tokens is too short to hold a needle and its question")
-        if not self.grid.fits(self.tasks[0], self.longest) and self.tasks[0] in USER_TASKS:
-            raise InputError(f"your {self.tasks[0]} cannot fit in {self.longest} tokens; give longer --lengths")
-        held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
-        if job.data and held_out <= job.unaffected + 1:
-            raise InputError(f"the part of {options.data} that is held out for evaluation is shorter than the window")
-        if (options.stream_length or 0) > held_out:
-            raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
-        self.max_length = options.max_length or min(max(self.longest, 8192), context)
-        if self.max_length > context:
-            raise InputError(f"max_length must be within the model's context ({context}), got {self.max_length}")
-        if options.tasks:
-            from ..evaluation.harness import Harness
-
-            self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
-            self.harness.check(self.max_length, options.num_fewshot)
+        self.exam = Exam(job, base)
 
     def run(self, variants: list[Variant], settings: dict[str, Any]) -> Results:
         """Measure every side, and write the results and the report."""
@@ -84,11 +47,12 @@ class Comparison:
             variants = _with_distinct_names(variants)
             self.samples = job.options.samples or self._affordable_samples(1 + len(variants))
             sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
+            chosen = {"samples": self.samples, "tokens_of_text": len(self.text), "dtype": job.machine["dtype"]}
             results = {
                 "format_version": FORMAT_VERSION,
                 "model": job.workspace.stage("model", self._model),
                 "pattern": sides[1]["pattern"] if variants else None,
-                "settings": settings | self._settings(),
+                "settings": settings | self.exam.settings() | chosen,
                 "environment": job.workspace.stage("versions", self._environment),
                 "before": sides[0],
                 "after": sides[1] if variants else None,
@@ -102,8 +66,8 @@ class Comparison:
         return results
 
     def _affordable_samples(self, sides: int) -> int:
-        passes = sides * sum((TASKS | USER_TASKS)[task].passes for task in self.tasks)
-        each = passes * sum(self.lengths) * self.job.machine["seconds_per_token"]
+        passes = sides * sum((TASKS | USER_TASKS)[task].passes for task in self.exam.tasks)
+        each = passes * sum(self.exam.lengths) * self.job.machine["seconds_per_token"]
         return machine.affordable(SECONDS[self.job.command], each, least=4, most=16)
 
     def _model(self) -> dict[str, Any]:
@@ -113,33 +77,8 @@ class Comparison:
             "on_hub": base.on_hub,
             "revision": base.fingerprint() if base.on_hub else None,
             "license": licence_of(base.path),
-            **(
-                _shape(config)
-                if self.job.patches and base.config.model_type == self.job.source.config.model_type
-                else {}
-            ),
+            **(_shape(self.job.source.config) if self.job.patches else {}),
             **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
-        }
-
-    def _settings(self) -> dict[str, Any]:
-        options, design = self.job.options, self.design
-        harness = {name: getattr(options, name) for name in (*HARNESS_OPTIONS, "task_metadata") if options.tasks}
-        return harness | {
-            "text": "held-out text from --data" if self.job.data else OWN_SAMPLES,
-            "tokens_of_text": len(self.text),
-            "needle_tasks": self.tasks,
-            "questions_in_file": len(design.documents) or None,
-            "lengths": self.lengths,
-            "depths": list(design.depths),
-            "samples": self.samples,
-            "prompts": "terse" if self.grid.wording.terse else "chat template" if self.chat else "plain text",
-            "distractors": design.distractors,
-            "hops": design.hops,
-            "hop_distance": design.hop_distance or f"{design.window // 2}, or less in short texts",
-            **{name: getattr(options, name) for name in ("needle", "question", "answer")},
-            "threshold": options.threshold or 0.9,
-            "seed": options.seed,
-            "dtype": self.job.machine["dtype"],
         }
 
     def _environment(self) -> dict[str, str]:
@@ -168,12 +107,11 @@ class Comparison:
         def stage(name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
             return job.workspace.stage(f"{key}-{name}", lambda: compute(reader(), *arguments))
 
-        limit = (
-            None if side.pattern and is_endless(config, side.pattern) and has_rotary(config) else side.source.context
-        )
-        lengths = [length for length in self.lengths if length <= (limit or length)]
+        takes_any = side.pattern and is_endless(config, side.pattern) and has_rotary(config)
+        limit = None if takes_any else side.source.context
+        lengths = [length for length in self.exam.lengths if length <= (limit or length)]
         short = [SHORT_CONTEXT] * (lengths[0] > SHORT_CONTEXT)
-        cells = [(task, length) for length in short + lengths for task in self.tasks]
+        cells = [(task, length) for length in short + lengths for task in self.exam.tasks]
         measured: dict[str, Any] = {
             "name": side.name,
             "pattern": side.pattern and side.pattern.to_dict(),
@@ -183,17 +121,17 @@ class Comparison:
         }
         with tqdm(total=sum(length for _, length in cells), desc=f"Needle grid, {side.name}", unit="token") as bar:
             for task, length in cells:
-                records = stage(f"{task}-{length}", self.grid.measure, task, length, self.samples, self.text)
+                records = stage(f"{task}-{length}", self.exam.grid.measure, task, length, self.samples, self.text)
                 measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}
                 bar.update(length)
-        pieces = self.base.tokenizer, self.text, self.longest, job.unaffected, SEGMENTS
+        pieces = self.base.tokenizer, self.text, self.exam.longest, job.unaffected, SEGMENTS
         costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
         tasks = [
             stage(f"lm-eval-{i}", self._lm_eval, name, side.pattern) for i, name in enumerate(job.options.tasks or [])
         ]
         return measured | {
             "perplexity": stage("perplexity", perplexity, *pieces),
-            "kv_bytes": costs[lengths.index(self.longest)]["kv_bytes"],
+            "kv_bytes": costs[lengths.index(self.exam.longest)]["kv_bytes"],
             "cost": costs,
             "tasks": {name: values for each in tasks for name, values in each.items()},
         }
@@ -201,8 +139,8 @@ class Comparison:
     def _lm_eval(self, reader: Reader, name: str, pattern: Pattern | None) -> dict[str, Any]:
         options = self.job.options
         given = {key: value for key in HARNESS_OPTIONS if (value := getattr(options, key)) is not None}
-        sizes = self.max_length, options.task_batch_size or 1, pattern.window + pattern.sinks if pattern else 0
-        return self.harness.run(name, reader.model, *sizes, **given)
+        sizes = self.exam.max_length, options.task_batch_size or 1, pattern.window + pattern.sinks if pattern else 0
+        return self.exam.harness.run(name, reader.model, *sizes, **given)
 
     def _curves(self, before: Variant, variants: list[Variant]) -> dict[str, Any]:
         """The unpatched weights with full attention, a bare window and a window with sinks; then the variants."""
@@ -211,11 +149,11 @@ class Comparison:
             curves.append(Variant("window", self.base, Pattern(first.window, 0)))
             curves.append(Variant("window + sinks", self.base, Pattern(first.window, first.sinks or 4)))
         curves += [variant for variant in variants if variant[1:] not in [curve[1:] for curve in curves]]
-        text = self.text[: job.options.stream_length or 2 * self.longest]
+        text = self.text[: job.options.stream_length or 2 * self.exam.longest]
 
         def points(curve: Variant) -> list[dict[str, float]]:
             reader, config, context = self._reader(curve)(), curve.source.config, curve.source.context
-            limit = context * 5 // 4 if has_rotary(config) else context if reader.continues else self.longest
+            limit = context * 5 // 4 if has_rotary(config) else context if reader.continues else self.exam.longest
             endless = curve.pattern and is_endless(config, curve.pattern)
             return by_position(reader, self.base.tokenizer, text, None if endless else limit)
 

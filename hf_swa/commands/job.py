@@ -17,12 +17,12 @@ from ..adapt.budget import Budget, Scores
 from ..checkpoint.saving import staged
 from ..data.corpus import Corpus, Document, prose, read_corpus
 from ..data.files import Data
+from ..data.questions import read_cases
 from ..data.sampling import sample_corpus
 from ..errors import InputError
 from ..patching import patch
 from ..pattern import Pattern
 from .options import EVALUATING, TRAINING, Options
-from .questions import read_cases
 from .request import asks_for_pattern, read_variant, requested_pattern
 from .source import Source
 from .workspace import Workspace, as_json

@@ -1,0 +1,110 @@
+"""What an evaluation asks of every model, from the options."""
+
+from typing import Any
+
+from ..data.corpus import prose
+from ..data.prompts import encode
+from ..data.tasks import PEOPLE, TASKS, USER_TASKS, Case, Design, whole_words
+from ..errors import InputError
+from ..evaluation.grid import Grid
+from ..evaluation.results import OWN_SAMPLES
+from .job import Job
+from .options import Options, refuse_unknown
+from .source import Source
+
+LONGEST = 2**22
+LIMITS = {"depths": len(PEOPLE), "distractors": 1000, "hops": 64}
+HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
+
+
+class Exam:
+    """Making it checks the options, and does no long work."""
+
+    def __init__(self, job: Job, base: Source) -> None:
+        self.job, options, tokenizer = job, job.options, base.tokenizer
+        sources = [base, job.source, *(variant.source for variant in job.variants)]
+        if other := next((each for each in sources if each.tokenizer.get_vocab() != tokenizer.get_vocab()), None):
+            raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
+        if options.apply_chat_template and not tokenizer.chat_template:
+            raise InputError(f"apply_chat_template needs a chat template, and {base.name} has none")
+        context = min(source.context for source in sources)
+        unit = max(job.start.window, 64)
+        self.lengths = options.lengths or sorted({min(unit * times, context) for times in (2, 4, 8, 16)})
+        if not options.lengths:
+            self.lengths[-1] = max(self.lengths[-1], min(2 * job.unaffected, context))
+        if self.lengths[-1] > LONGEST:
+            raise InputError(f"lengths must be at most {LONGEST:,}, got {self.lengths[-1]:,}")
+        self.longest = max((length for length in self.lengths if length <= context), default=self.lengths[0])
+        job.check_length("the longest of lengths", self.longest, context)
+        self.design = design_of(options, tokenizer, job.start.window, job.cases)
+        self.tasks = task_names(options, self.design, job.command)
+        self.chat = bool(tokenizer.chat_template) and options.apply_chat_template is not False
+        self.grid = Grid(tokenizer, self.design, self.chat, options.seed, self.lengths[0])
+        if not self.grid.fits("multikey", self.lengths[0] if options.lengths else self.longest):
+            raise InputError(f"a length of {self.lengths[0]} tokens is too short to hold a needle and its question")
+        if not self.grid.fits(self.tasks[0], self.longest) and self.tasks[0] in USER_TASKS:
+            raise InputError(f"your {self.tasks[0]} cannot fit in {self.longest} tokens; give longer --lengths")
+        held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
+        if job.data and held_out <= job.unaffected + 1:
+            raise InputError(f"the part of {options.data} that is held out for evaluation is shorter than the window")
+        if (options.stream_length or 0) > held_out:
+            raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
+        self.max_length = options.max_length or min(max(self.longest, 8192), context)
+        if self.max_length > context:
+            raise InputError(f"max_length must be within the model's context ({context}), got {self.max_length}")
+        if options.tasks:
+            from ..evaluation.harness import Harness
+
+            self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
+            self.harness.check(self.max_length, options.num_fewshot)
+
+    def settings(self) -> dict[str, Any]:
+        options, design = self.job.options, self.design
+        harness = {name: getattr(options, name) for name in (*HARNESS_OPTIONS, "task_metadata") if options.tasks}
+        return harness | {
+            "text": "held-out text from --data" if self.job.data else OWN_SAMPLES,
+            "needle_tasks": self.tasks,
+            "questions_in_file": len(design.documents) or None,
+            "lengths": self.lengths,
+            "depths": list(design.depths),
+            "prompts": "terse" if self.grid.wording.terse else "chat template" if self.chat else "plain text",
+            "distractors": design.distractors,
+            "hops": design.hops,
+            "hop_distance": design.hop_distance or f"{design.window // 2}, or less in short texts",
+            **{name: getattr(options, name) for name in ("needle", "question", "answer")},
+            "threshold": options.threshold or 0.9,
+            "seed": options.seed,
+        }
+
+
+def design_of(options: Options, tokenizer: Any, window: int, documents: list[Case]) -> Design:
+    for name, most in LIMITS.items():
+        if (getattr(options, name) or 0) > most:
+            raise InputError(f"{name} must be at most {most}, got {getattr(options, name)}")
+    own = [(text or "").strip() for text in (options.needle, options.question, options.answer)]
+    if (options.needle, options.question, options.answer) != (None,) * 3 and not all(own):
+        raise InputError("give needle, question and answer together, none of them empty")
+    least = max(len(encode(tokenizer, line)) for line in (" VAR QZXJV = VAR QZXJV.", " Bruno walked to the bathroom."))
+    if (options.hop_distance or least) < least:
+        raise InputError(f"hop_distance must be at least {least}, the tokens of one statement")
+    count = options.depths or 5
+    return Design(
+        depths=tuple(round(index / (count - 1), 4) for index in range(count)),
+        distractors=4 if options.distractors is None else options.distractors,
+        hops=options.hops or 2,
+        hop_distance=options.hop_distance,
+        window=window,
+        words=whole_words(list(tokenizer.get_vocab())),
+        needle=Case(*own) if all(own) else None,
+        documents=documents,
+    )
+
+
+def task_names(options: Options, design: Design, command: str) -> list[str]:
+    """The user's own tasks come first, and so give the headline."""
+    own = ["needle"] * bool(design.needle) + ["documents"] * bool(design.documents)
+    names = [name.lower().replace("_", "-") for name in options.needle_tasks or []]
+    refuse_unknown(names, ["all", *TASKS, *own], "there is no needle task")
+    if "all" in names or not (names or own or command == "convert"):
+        names = list(TASKS)
+    return list(dict.fromkeys(own + (names or ["multikey"])))
