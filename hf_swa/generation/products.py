@@ -52,8 +52,8 @@ def _is_plain(x: Tensor | None) -> bool:
 def fast_products(model: Any) -> contextlib.AbstractContextManager[Any]:
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return contextlib.nullcontext()
-    weight = next(model.parameters())
-    suits = weight.is_cpu and weight.dtype == torch.float32 and model.config.hidden_size >= MIN_WIDTH
+    weight = next(model.parameters())  # the embeddings
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[-1] >= MIN_WIDTH
     if suits and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and onednn_is_faster():
         return _OneDnnLinear()
     return contextlib.nullcontext()
