@@ -127,11 +127,12 @@ class Comparison:
             "shape": _shape(config) if side.pattern else None,
             "weights": weights_digest(side.source.folder()),
         }
-        with tqdm(total=sum(length for _, length in cells), desc=f"Needle grid, {side.name}", unit="token") as bar:
+        total = self.samples * sum(length for _, length in cells)
+        with tqdm(total=total, desc=f"Needle grid, {side.name}", unit="token") as bar:
             for task, length in cells:
                 records = stage(f"{task}-{length}", self.exam.grid.measure, task, length, self.samples, self.text)
                 measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}
-                bar.update(length)
+                bar.update(self.samples * length)
         pieces = self.base.tokenizer, self.text, self.exam.longest, job.unaffected, SEGMENTS
         costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
         tasks = [

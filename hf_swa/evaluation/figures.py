@@ -13,8 +13,6 @@ from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 from .results import Record, Results, average, beyond_window, change, paired, select
 from .summary import labels, missing, sides
 
-# Each row of maps: its key, its name, a factor, the digits shown, and the colour scales for scores and for changes.
-ROWS = (("log_prob", "log P", 1, 1, (-12, 0), 6), ("correct", "accuracy %", 100, 0, (0, 100), 100))
 Cell = tuple[float, str] | str  # a value with its label, or the reason that there is none
 
 
@@ -35,7 +33,10 @@ def needle_maps(results: Results, task: str, index: int) -> bytes:
     margins = {"left": 0.95 / width, "right": 1 - 0.1 / width, "top": 1 - 0.3 / height, "bottom": 0.5 / height}
     spacing = {"wspace": 0.06, "hspace": 1.6 / (height - 1.2)}
     grid = figure.subplots(2, 3 if index else 1, sharey=True, squeeze=False, gridspec_kw=margins | spacing)
-    for row, (key, title, factor, digits, limits, most) in zip(grid, ROWS, strict=True):
+    floor = min(average(select(before["control"], task=task), "log_prob") or 0, -12)  # what a guess scores
+    # Each row of maps: its key, its name, a factor, the digits shown, and the colour scales of scores and of changes.
+    kinds = ("log_prob", "log P", 1, 1, (floor, 0), -floor / 2), ("correct", "accuracy %", 100, 0, (0, 100), 100)
+    for row, (key, title, factor, digits, limits, most) in zip(grid, kinds, strict=True):
 
         def score(of: Record, kind: str, length: int, **depth: float | None) -> Cell:
             value = average(select(of[kind], task=task, length=length, **depth), key)  # noqa: B023
@@ -85,7 +86,7 @@ def _window_edge(
 ) -> None:
     cells = [[beyond(length, depth) for depth in depths] for length in lengths]
     edge = [sum(2 * sum(cell) >= len(cell) for cell in column) - 0.5 if all(column) else np.nan for column in cells]
-    axes.stairs(edge, np.arange(len(lengths) + 1) - 0.5, baseline=None, color="#f57c00", linewidth=2.5)
+    axes.stairs(edge, np.arange(len(lengths) + 1) - 0.5, baseline=None, color="#f57c00", linewidth=2.5, zorder=3)
 
 
 def head_map(side: Record) -> bytes:

@@ -88,19 +88,19 @@ def _retention(tasks: Record, index: int) -> str:
 
 
 def _shrinking(able: Record, index: int) -> str:
-    reach = {name: (task["before"], task["variants"][index]) for name, task in able.items()}
-    less = [
-        f"{name} ({_effective(able[name], a)} to {_effective(able[name], b)})"
-        for name, (a, b) in reach.items()
-        if (b["effective_context"] or 0) < (a["effective_context"] or 0)
-    ]
+    less = []
+    for name, task in able.items():
+        before, after = task["before"], task["variants"][index]
+        was, now = before["effective_context"] or 0, after["effective_context"] or 0
+        if now < was:
+            changes = [cell["accuracy_change"] for cell in after["lengths"] if now < cell["length"] <= was]
+            is_clear = any(each and each["margin"] is not None and each["mean"] < -each["margin"] for each in changes)
+            doubt = "" if is_clear else ", within noise"
+            less.append(f"{name} ({_effective(task, before)} to {_effective(task, after)}{doubt})")
     if less:
         return f"The effective context shrinks for {', '.join(less)}."
-    return (
-        "The effective context does not shrink at these lengths."
-        if any(a["effective_context"] for a, _ in reach.values())
-        else ""
-    )
+    measured = any(task["before"]["effective_context"] for task in able.values())
+    return "The effective context does not shrink at these lengths." if measured else ""
 
 
 def _price(results: Results, side: Record) -> str:
@@ -241,7 +241,8 @@ def tables(results: Results) -> dict[str, Table]:
 
 def as_text(results: Results) -> str:
     parts = [
-        f"{table.title}. {table.note}\n{columns([table.header, *table.rows])}" for table in tables(results).values()
+        f"{table.title}. {table.note}".strip() + f"\n{columns([table.header, *table.rows])}"
+        for table in tables(results).values()
     ]
     return "\n\n".join([*parts, "\n".join(verdict(results))])
 
