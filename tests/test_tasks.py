@@ -76,7 +76,7 @@ def test_several_values_and_several_queries():
     assert re.findall(rf"in {prompt.split()[-2]} is (\d+)", prompt) == values and len(values) == 5
     prompt, values = texts(*questions("multiquery"))
     known = dict(re.findall(r"in (\w+) is (\d+)", prompt))
-    assert [known[place] for place in re.search(r"numbers in (.*)\?", prompt)[1].split(", ")] == values
+    assert [known[place] for place in re.search(r"numbers in (.*) are", prompt)[1].split(", ")] == values
 
 
 @pytest.mark.parametrize(("hops", "distance"), [(1, 30), (4, 200)])

@@ -28,6 +28,7 @@ class Ask(NamedTuple):
     stem: str  # how the reply begins
     items: tuple[tuple[str, Fact], ...]  # the answer: each item with the fact that gives it
     any_order: bool = False
+    needs_question: bool = False  # otherwise plain text has the stem alone, which base models follow far better
 
 
 class Item(NamedTuple):
@@ -71,6 +72,8 @@ class Haystack:
     def cue(self, ask: Ask) -> list[int]:
         if self.terse:
             return self.encode(f" {ask.stem}")
+        if not (self.frame.closing or ask.needs_question):
+            return self.encode(f"\n\n{ask.stem}")
         stem = ask.stem if self.frame.closing else f" {ask.stem}"
         return self.encode(f"\n\n{ask.question}") + self.frame.closing + self.encode(stem)
 
@@ -135,7 +138,7 @@ class Haystack:
         return questions
 
     def _refusal(self, ask: Ask, ids: list[int]) -> list[Question]:
-        ask = ask._replace(question=ask.question + WAY_OUT)
+        ask = ask._replace(question=ask.question + WAY_OUT, needs_question=True)
         cue, (answer, _) = self.cue(ask), self.answer(ask)
         size = self.length - len(self.frame.opening + cue + answer)
         text = (ids + self.prose[len(ids) :])[:size]

@@ -222,7 +222,8 @@ def _word_list(
 
 def _about(case: Case, stack: Haystack, design: Design) -> list[Question]:
     stem = f"{case.question} Answer:" if stack.terse else "Answer:"
-    asks = [Ask(case.question, stem, ((case.answer, Fact((case.document,), depth)),)) for depth in design.depths]
+    facts = (Fact((case.document,), depth) for depth in design.depths)
+    asks = [Ask(case.question, stem, ((case.answer, fact),), needs_question=True) for fact in facts]
     return stack.scatter(asks, alone=True)
 
 
