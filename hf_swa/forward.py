@@ -1,5 +1,6 @@
 """The wrappers around a patched model's `forward`."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,9 @@ def base_forward(
     if attachment is None or "swa_plan" in kwargs:
         return forward(**kwargs)
     call, last = _prepare(base, attachment, forward, kwargs, global_attention_mask)
-    return _finish(call, _replay(call, last) if call.replayer else forward(**last))
+    # Encoders are often used with no head, which would have done this.
+    with fast_products(base) if attachment.family.encoder else contextlib.nullcontext():
+        return _finish(call, _replay(call, last) if call.replayer else forward(**last))
 
 
 @torch.compiler.disable
