@@ -32,6 +32,11 @@ class Attachment:
     def has_full_heads(self) -> bool:
         return any(rule.window is None for groups in self.layers for rule, _ in groups)
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layers have linear attention."""
+        return not all(self.layers)
+
     def setting(self, base: Any, layers: Layers | None = None) -> Setting:
         config = base.config
         rotaries: list[Rotary | None] = [None] * len(self.layers)

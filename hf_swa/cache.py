@@ -83,6 +83,10 @@ class Store:
         own = self.keys.nbytes + self.values.nbytes if self.capacity else 0
         return own + (self.pinned.nbytes if self.pinned else 0)
 
+    def write(self, k: Tensor, v: Tensor, row: Tensor, column: Tensor, own_row: Tensor, slot: Tensor) -> None:
+        self.keys[own_row, :, slot] = k[row, :, column]
+        self.values[own_row, :, slot] = v[row, :, column]
+
     def take_rows(self, rows: Tensor) -> None:
         if self.pinned:
             self.pinned.take_rows(rows)

@@ -35,7 +35,7 @@ class Call:
     ) -> None:
         self.base, self.attachment, self.forward, self.kwargs = base, attachment, forward, kwargs
         self.setting, self.sinks = attachment.setting(base), attachment.pattern.sinks
-        self.is_encoder, self.is_recurrent = attachment.family.encoder, not all(attachment.layers)
+        self.is_encoder, self.is_recurrent = attachment.family.encoder, attachment.is_recurrent
         self.keep: int = kwargs.pop("swa_keep", 0)
         self.chunk: int | None = kwargs.pop("swa_chunk", None)
         self.is_assistant: bool = kwargs.pop("swa_is_assistant", False)

@@ -13,7 +13,7 @@ import torch
 from ..cache import allocated_slots
 from ..errors import InputError
 from ..families import head_width, kv_heads, native_windows, softmax_layers
-from ..pattern import Pattern, check_format, share, whole_number
+from ..pattern import Layers, Pattern, check_format, own_layers, share, whole_number
 
 FORMAT_VERSION = 1
 DEFAULT_FULL = 0.25
@@ -50,14 +50,21 @@ class Scores:
         return scores
 
 
+def _slot_bytes(config: Any) -> int:
+    return 2 * head_width(config) * (config.dtype or torch.float32).itemsize
+
+
+def seen_bytes(config: Any, layers: Layers, length: int) -> int:
+    """The keys and values that the last of `length` tokens sees, in the model's dtype."""
+    return _slot_bytes(config) * sum(len(heads) * rule.keys(length) for groups in layers for rule, heads in groups)
+
+
 def kv_bytes(config: Any, pattern: Pattern | None, length: int) -> int:
     """What the cache allocates for one row of `length` tokens, in the model's dtype; unpatched without a pattern."""
     windows, heads = native_windows(config), kv_heads(config)
     if pattern is None:
-        slots = heads * sum(length if window is None else min(length, window) for window in windows)
-    else:
-        slots = allocated_slots(pattern.resolve(windows, heads), length)
-    return slots * 2 * head_width(config) * (config.dtype or torch.float32).itemsize
+        return seen_bytes(config, own_layers(windows, heads), length)
+    return _slot_bytes(config) * allocated_slots(pattern.resolve(windows, heads), length)
 
 
 class Budget:

@@ -134,13 +134,9 @@ class SpanPlan(Plan):
             out = self._ragged(rule, store, q, k, v, scale, dropout)
         if store is not None and self.cache is not None and self.spans:
             self.cache.is_torn = True
-            row, column, cache_row, slot = self.once(("write", rule), k, lambda: self._writes(rule, k))
-            store.keys[cache_row, :, slot] = k[row, :, column]
-            store.values[cache_row, :, slot] = v[row, :, column]
+            store.write(k, v, *self.once(("write", rule), k, lambda: self._writes(rule, k)))
             if store.pinned and self.most_pins:
-                row, column, cache_row, slot = self.once("pin writes", k, lambda: self._writes(None, k))
-                store.pinned.keys[cache_row, :, slot] = k[row, :, column]
-                store.pinned.values[cache_row, :, slot] = v[row, :, column]
+                store.pinned.write(k, v, *self.once("pin writes", k, lambda: self._writes(None, k)))
         return out
 
     def _sees_all(self, rule: Rule, tokens: int) -> bool:

@@ -23,7 +23,8 @@ class Exam:
     def __init__(self, job: Job, base: Source) -> None:
         self.job, options, tokenizer = job, job.options, base.tokenizer
         sources = [base, job.source, *(variant.source for variant in job.variants)]
-        if other := next((each for each in sources if each.tokenizer.get_vocab() != tokenizer.get_vocab()), None):
+        vocabulary = tokenizer.get_vocab()
+        if other := next((each for each in sources if each.tokenizer.get_vocab() != vocabulary), None):
             raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
         if options.apply_chat_template and not tokenizer.chat_template:
             raise InputError(f"apply_chat_template needs a chat template, and {base.name} has none")
@@ -42,7 +43,7 @@ class Exam:
         self.grid = Grid(tokenizer, self.design, self.chat, options.seed, self.lengths[0])
         if not self.grid.fits("multikey", self.lengths[0] if options.lengths else self.longest):
             raise InputError(f"a length of {self.lengths[0]} tokens is too short to hold a needle and its question")
-        if not self.grid.fits(self.tasks[0], self.longest) and self.tasks[0] in USER_TASKS:
+        if self.tasks[0] in USER_TASKS and not self.grid.fits(self.tasks[0], self.longest):
             raise InputError(f"your {self.tasks[0]} cannot fit in {self.longest} tokens; give longer --lengths")
         held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
         if job.data and held_out <= job.unaffected + 1:

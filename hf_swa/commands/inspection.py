@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from ..adapt.budget import Scores, kv_bytes
+from ..adapt.budget import Scores, kv_bytes, seen_bytes
 from ..errors import InputError
-from ..families import contexts, head_width, is_encoder, kv_heads, native_windows, rope_scaling
+from ..families import contexts, is_encoder, kv_heads, native_windows, rope_scaling, softmax_layers
 from ..pattern import Layers, Pattern, Rule, own_layers, receptive_field
 from ..text import columns, size
 from .options import Options
@@ -38,11 +38,15 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         return facts | {"unsupported": str(error)}
     length, heads = given.length or advertised or 0, kv_heads(config)
     own = own_layers(windows, heads)
-    slot = 2 * head_width(config) * (config.dtype.itemsize if config.dtype else 4)
-    facts |= {"layers": sum(map(bool, own)), "kv_heads": heads, "length": length, "before": _figures(own, length, slot)}
+    facts |= {
+        "layers": softmax_layers(config),
+        "kv_heads": heads,
+        "length": length,
+        "before": _figures(config, own, length),
+    }
     if pattern:
         rule = Rule(pattern.window, pattern.sinks)
-        after = _figures(pattern.resolve(windows, heads), length, slot)
+        after = _figures(config, pattern.resolve(windows, heads), length)
         facts |= {
             "window": pattern.window,
             "sinks": pattern.sinks,
@@ -55,12 +59,11 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     return facts
 
 
-def _figures(layers: Layers, length: int, slot_bytes: int) -> dict[str, Any]:
-    groups = [group for layer in layers for group in layer]
+def _figures(config: Any, layers: Layers, length: int) -> dict[str, Any]:
     return {
-        "pairs": sum(len(heads) * rule.pairs(length) for rule, heads in groups),
+        "pairs": sum(len(heads) * rule.pairs(length) for groups in layers for rule, heads in groups),
         "receptive_field": receptive_field(layers),
-        "kv_bytes": slot_bytes * sum(len(heads) * rule.keys(length) for rule, heads in groups),
+        "kv_bytes": seen_bytes(config, layers, length),
     }
 
 

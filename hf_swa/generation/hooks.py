@@ -46,8 +46,7 @@ def prepare_cache(
     assert attachment is not None
     if config.assistant_early_exit:
         raise UnsupportedError("a patched model does not support assistant_early_exit")
-    is_recurrent = not all(attachment.layers)
-    if is_recurrent and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
+    if attachment.is_recurrent and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
         raise UnsupportedError("a patched model with linear-attention layers does not support assisted decoding")
     if config.cache_implementation == "hybrid":  # in Gemma's published generation configs; ours is such a cache
         config.cache_implementation = None
@@ -63,7 +62,7 @@ def prepare_cache(
     if (
         attachment.backend == "triton"
         and plain
-        and not is_recurrent
+        and not attachment.is_recurrent
         and not config.output_hidden_states
         and graph.can_capture(model.base_model)
     ):
