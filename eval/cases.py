@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from hf_swa import Pattern
-from hf_swa.attention import attention
 from hf_swa.attention.plan import Setting, SpanPlan
 from hf_swa.layout import Ledger
 from hf_swa.rotary import Rotary
+from hf_swa.runtime.attention import attention
 
 from .contenders import build, longformer, native, patched, quarter_of_heads, roberta
 from .timing import Trial, call, check_agreement, generation, lora_step, prompts
@@ -149,8 +149,6 @@ def cpu(bench: Bench) -> Iterator[Case]:
     yield against_unpatched("8 ragged rows, up to 60 tokens", ours, stock, bench.ragged(8, 60), 9, 5)
     yield against_native("1,999 tokens", ours, peer, bench.prompts(1999), (512,), 65)
     yield against_native("8,192 tokens", ours, peer, bench.prompts(8192), (256, 512, 1024), 65)
-    with torch.backends.mkldnn.flags(enabled=False):
-        yield against_native("8,192 tokens, without oneDNN", ours, peer, bench.prompts(8192), (512,), 65)
     yield against_native("32,768 tokens", ours, peer, bench.prompts(32768), (512,), 65)
     yield against_native("8 ragged rows, up to 1,501 tokens", ours, peer, bench.ragged(8, 1501), (128,), 17)
     yield against_native("32 ragged rows, up to 433 tokens", ours, peer, bench.ragged(32, 433), (64,), 17)

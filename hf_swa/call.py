@@ -17,9 +17,9 @@ from .attention.plan import DeepEnough, Plan, SpanPlan
 from .attention.step import StepPlan
 from .cache import RecurrentStates, WindowCache
 from .errors import UnsupportedError
-from .generation import endless, prefill
-from .generation.graph import Replayer
 from .layout import Ledger
+from .runtime import endless, prefill
+from .runtime.graph import Replayer
 from .tokens import Tokens, read_mask, read_pins, take_inputs
 
 

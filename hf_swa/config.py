@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from .attention import IMPLEMENTATION
 from .checkpoint.registration import MODEL_TYPE
 from .errors import UnsupportedError
 from .families import FAMILIES
 from .pattern import Pattern, check_format
+from .runtime.attention import IMPLEMENTATION
 
 FORMAT_VERSION = 1
 KEY = "hf_swa"

@@ -1,6 +1,5 @@
 """The wrappers around a patched model's `forward`."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from .attachment import Attachment, attachment_of
 from .attention.step import StepPlan
 from .call import Call
 from .checkpoint import adapters
-from .generation.products import fast_products
 
 
 def head_forward(
@@ -30,8 +28,7 @@ def head_forward(
         kwargs["swa_keep"] = keep
     if global_attention_mask is not None:
         kwargs["global_attention_mask"] = global_attention_mask
-    with fast_products(model):
-        return forward(**kwargs)
+    return forward(**kwargs)
 
 
 def base_forward(
@@ -41,9 +38,7 @@ def base_forward(
     if attachment is None or "swa_plan" in kwargs:
         return forward(**kwargs)
     call, last = _prepare(base, attachment, forward, kwargs, global_attention_mask)
-    # Encoders are often used with no head, which would have done this.
-    with fast_products(base) if attachment.family.encoder else contextlib.nullcontext():
-        return _finish(call, _replay(call, last) if call.replayer else forward(**last))
+    return _finish(call, _replay(call, last) if call.replayer else forward(**last))
 
 
 @torch.compiler.disable

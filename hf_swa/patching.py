@@ -16,9 +16,9 @@ from .config import with_pattern, without_pattern
 from .errors import InputError, UnsupportedError
 from .families import family_of, is_endless, kv_heads, native_windows, parents, transformers_models
 from .forward import base_forward, head_forward
-from .generation import hooks
 from .pattern import DEFAULT_SINKS, Pattern, indices
 from .rotary import EXACT_FROM, exact_forward
+from .runtime import hooks
 
 STOCK_ANGLES = 4096  # below this position the model's own angles are good to 0.0003 radians, and are kept
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from hf_swa import Pattern
-from hf_swa.attention import attention
 from hf_swa.attention.backends import BACKENDS
 from hf_swa.attention.plan import Setting, SpanPlan
 from hf_swa.layout import Ledger
+from hf_swa.runtime.attention import attention
 
 from .models import DEVICE, close
 from .reference import dense_attention

@@ -7,9 +7,7 @@ import pytest
 import torch
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
-from hf_swa.generation import products
-
-from .models import DEVICE, HYBRID, close, left_padded, pair, tiny, tiny_tokenizer, tokens
+from .models import HYBRID, left_padded, pair, tiny, tiny_tokenizer, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 both = pytest.mark.parametrize("full", [{}, HYBRID], ids=["windowed", "hybrid"])
@@ -135,22 +133,3 @@ def test_threads_generate_independently():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, prompts)) == list(map(run, prompts))
-
-
-@pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gpt2"])
-def test_onednn_products_give_the_same_logits_and_stay_out_of_training(family, monkeypatch):
-    calls, product = [], products._onednn
-    monkeypatch.setattr(products, "MIN_WIDTH", 0)
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(products, "_onednn", lambda *args: calls.append(1) or product(*args))
-    (model, reference), ids = pair(family), tokens(1, 20)
-    for name, weight in [*model.named_parameters(), *reference.model.named_parameters()]:
-        if name.endswith("bias"):
-            weight.copy_(torch.linspace(-1, 1, len(weight)))
-    with torch.enable_grad():
-        model(ids)
-    expected = reference.logits(ids[0])
-    assert not calls
-    close(model(ids).logits[0], expected)
-    assert calls

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import DynamicCache
 
-from hf_swa.generation import prefill
+from hf_swa.runtime import prefill
 
 from .models import DEVICE, close, left_padded, pair, tokens
 from .test_cache import feed

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hf_swa
-from hf_swa.generation import graph
+from hf_swa.runtime import graph
 
 from .models import DEVICE, HYBRID, close, left_padded, pair, tokens
 from .test_training import gradients

@@ -1,6 +1,5 @@
 """The evaluation stage of a job: the same questions for the unpatched model and for each variant."""
 
-import contextlib
 import functools
 import gc
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from ..evaluation.reading import Reader
 from ..evaluation.report import report_files
 from ..evaluation.results import FORMAT_VERSION, Results, read_results, summarize
 from ..families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
-from ..generation.products import fast_products
 from ..patching import patch
 from ..pattern import Pattern
 from .exam import HARNESS_OPTIONS, Exam
@@ -108,12 +106,7 @@ class Comparison:
         job, reader, config = self.job, self._reader(side), side.source.config
 
         def stage(name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
-            @torch.no_grad()
-            def run() -> Any:  # only the costs must be those of the model as its user runs it
-                with contextlib.nullcontext() if compute is cost else fast_products(reader().model):
-                    return compute(reader(), *arguments)
-
-            return job.workspace.stage(f"{key}-{name}", run)
+            return job.workspace.stage(f"{key}-{name}", torch.no_grad()(lambda: compute(reader(), *arguments)))
 
         takes_any = side.pattern and is_endless(config, side.pattern) and has_rotary(config)
         limit = None if takes_any else side.source.context

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tqdm.auto import tqdm
 
 from ..data.prompts import Frame
-from ..generation.prefill import chunk_tokens
+from ..runtime.prefill import chunk_tokens
 from .reading import Reader
 
 BINS = 64
