@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from .checkpoint.architectures import as_auto, as_stock
 from .checkpoint.registration import MODEL_TYPE
 from .errors import UnsupportedError
 from .families import FAMILIES
@@ -18,6 +19,7 @@ from .runtime.attention import IMPLEMENTATION
 FORMAT_VERSION = 1
 KEY = "hf_swa"
 BASE_KEY = "hf_swa_base"  # the Hub model that the checkpoint was made from, if it was
+LEFT_OUT_KEY = "hf_swa_left_out"  # the parts of that model that the checkpoint lacks, such as a vision tower
 STUB_FILE = "configuration_hf_swa.py"
 AUTO_MAP = {"AutoConfig": STUB_FILE.replace(".py", ".Config")}
 STUB = '''"""Loads this sliding-window checkpoint under trust_remote_code=True, through the installed hf_swa plugin."""
@@ -60,6 +62,8 @@ class PatchedConfig:
             stock = {name: data[name] for name in GUARDS}
             data |= {**GUARDS, KEY: {"format_version": FORMAT_VERSION, "pattern": data[KEY], "stock": stock}}
             data["auto_map"] = AUTO_MAP
+            if data.get("architectures"):
+                data["architectures"] = as_stock(data["architectures"], stock["model_type"])
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
@@ -95,11 +99,11 @@ def patched_class(model_type: str) -> type:
     return made
 
 
-def with_pattern(config: Any, pattern: Pattern, origin: dict[str, str] | None) -> Any:
+def with_pattern(config: Any, pattern: Pattern, origin: dict[str, Any] | None) -> Any:
     """A patched copy. Models built from one config share it, so the original must not change."""
     config = copy.deepcopy(config)
-    if origin and not isinstance(config, PatchedConfig):
-        setattr(config, BASE_KEY, origin)
+    if origin and not origin["folder"] and not isinstance(config, PatchedConfig):
+        setattr(config, BASE_KEY, {key: origin[key] for key in ("name", "revision")})
     config.__class__ = patched_class(config.model_type)
     setattr(config, KEY, pattern.to_dict())
     return config
@@ -109,7 +113,9 @@ def without_pattern(config: Any) -> Any:
     config = copy.deepcopy(config)
     config.__class__ = CONFIG_MAPPING[config.model_type]
     delattr(config, KEY)
-    vars(config).pop(BASE_KEY, None)
+    config.architectures = as_stock(config.architectures, config.model_type)
+    for key in (BASE_KEY, LEFT_OUT_KEY):
+        vars(config).pop(key, None)
     return config
 
 
@@ -127,4 +133,5 @@ def from_saved(data: dict[str, Any], **kwargs: Any) -> Any:
     data.pop("auto_map", None)
     if data["model_type"] not in FAMILIES:
         raise UnsupportedError(f"this hf_swa does not support the {data['model_type']!r} architecture; upgrade it")
+    data["architectures"] = as_auto(data.get("architectures"), data["model_type"])
     return patched_class(data["model_type"]).from_dict(data, **kwargs)  # type: ignore[attr-defined]

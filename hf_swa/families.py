@@ -53,7 +53,12 @@ FAMILIES = {
     "smollm3": _BY_LAYER,
     "xlm-roberta": Family(rotary=None, lora_targets=_BERT, encoder=True, counts_from_pad=True),
 }
-GEMMA_3 = 'load its text model with Gemma3ForCausalLM.from_pretrained(name, key_mapping={"^language_model.": ""})'
+GEMMA_3_KEYS = {"^language_model.": ""}  # from the weights of a Gemma 3 that reads images to its text model's
+# How to load the text model of a checkpoint that also reads images.
+TEXT_MODELS = {
+    "gemma3": f"Gemma3ForCausalLM.from_pretrained(name, key_mapping={GEMMA_3_KEYS})",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "AutoModelForCausalLM.from_pretrained(name)"),
+}
 
 
 def is_encoder(config: Any) -> bool:
@@ -79,7 +84,8 @@ def family_of(config: Any) -> Family:
         if used:
             raise UnsupportedError(f"this {config.model_type} model uses {feature}, which hf_swa does not compute")
     if config.model_type not in FAMILIES:
-        advice = GEMMA_3 if config.model_type == "gemma3" else f"it supports {', '.join(FAMILIES)}"
+        call = TEXT_MODELS.get(config.model_type)
+        advice = f"load its text model alone with {call}" if call else f"it supports {', '.join(FAMILIES)}"
         raise UnsupportedError(f"hf_swa does not support the {config.model_type!r} architecture; {advice}")
     return FAMILIES[config.model_type]
 
@@ -131,12 +137,16 @@ def rope_scaling(config: Any) -> dict[str, Any] | None:
 
 
 def contexts(config: Any) -> tuple[int | None, int | None]:
-    """The length that the config advertises, and the one that the model had before any RoPE scaling."""
+    """The length that the config advertises with its RoPE scaling, and the one that the model had before that."""
     text, scaling = config.get_text_config(), rope_scaling(config) or {}
     stated = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "seq_length"))
     if (advertised := next((length for length in stated if length and length > 0), None)) is None:
         return None, None
-    if original := scaling.get("original_max_position_embeddings"):
+    original = scaling.get("original_max_position_embeddings")
+    if scaling.get("rope_type") == "yarn":  # which users switch on without raising max_position_embeddings
+        original = original or advertised
+        return max(advertised, int(original * (scaling.get("factor") or 1))), original
+    if original:
         return advertised, original
     return advertised, int(advertised / (scaling["factor"] if scaling.get("rope_type") == "linear" else 1))
 

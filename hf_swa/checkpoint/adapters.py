@@ -9,16 +9,17 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import overrides
 from ..attachment import attachment_of
 from ..config import KEY
 from ..families import parents
 from ..pattern import Pattern, check_format
+from .origin import Origin, commit_of, record_of
 from .saving import staged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PEFT_TYPE = "load this sliding-window adapter with hf_swa.load(path)"
@@ -55,7 +56,7 @@ def state_dict(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs
 
 def _save(
     section: dict[str, Any],
-    origin: dict[str, str] | None,
+    origin: Origin | None,
     once: bool,
     config: Any,
     original: Callable[..., Any],
@@ -67,16 +68,25 @@ def _save(
     with staged(Path(folder)) as staging:  # so that no config without the pattern is ever there
         original(str(staging), **kwargs)
         data = json.loads((staging / CONFIG_FILE).read_bytes())
+        base = None
         if origin and origin["name"] == data["base_model_name_or_path"]:
-            data["revision"] = origin["revision"]
+            data["revision"], base = data["revision"] or commit_of(origin), record_of(origin)
         # Stock PEFT stops at the unknown type, instead of putting the adapter on a model with full attention.
-        data |= {KEY: {**section, "stock": {"peft_type": data["peft_type"]}}, "peft_type": PEFT_TYPE}
+        data |= {KEY: {**section, "base": base, "stock": {"peft_type": data["peft_type"]}}, "peft_type": PEFT_TYPE}
         (staging / CONFIG_FILE).write_text(json.dumps(data, indent=2, sort_keys=True), encoding="utf-8")
 
 
-def from_saved(data: dict[str, Any]) -> tuple[Pattern, str, dict[str, Any]]:
-    """The pattern, the name of the model's class, and the stock adapter config."""
+class Saved(NamedTuple):
+    pattern: Pattern
+    architecture: str  # the name of the base model's class
+    base: dict[str, Any] | None  # how to recognise its weights
+    stock: dict[str, Any]  # the config as PEFT reads it
+
+
+def from_saved(data: dict[str, Any]) -> Saved:
     section = data[KEY]
-    check_format("adapter", section, FORMAT_VERSION, {"pattern", "architecture", "stock"})
+    if isinstance(section, dict) and section.get("format_version") == 1:
+        section = section | {"base": None}
+    check_format("adapter", section, FORMAT_VERSION, {"pattern", "architecture", "base", "stock"})
     stock = {name: value for name, value in data.items() if name != KEY} | section["stock"]
-    return Pattern.from_dict(section["pattern"]), section["architecture"], stock
+    return Saved(Pattern.from_dict(section["pattern"]), section["architecture"], section["base"], stock)

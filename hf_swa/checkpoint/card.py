@@ -1,36 +1,20 @@
 """The model card of a patched checkpoint."""
 
-import contextlib
 import html
 import re
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
-from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_download
+from huggingface_hub import EvalResult, ModelCardData
 
 from ..evaluation import summary
 from ..evaluation.results import Results
 from ..pattern import Pattern
+from .licence import licence_of  # noqa: F401
 
 PLACEHOLDER = "path/to/this/checkpoint"
-
-
-def licence_of(model: str | None) -> dict[str, Any] | None:
-    """The licence fields of a Hub model's or a folder's card, if it can be had."""
-    with contextlib.suppress(Exception):  # no card, no network, or a card that does not parse
-        path = Path(model, "README.md") if model and Path(model).exists() else hf_hub_download(model or "", "README.md")
-        data = ModelCard(Path(path).read_text(encoding="utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
-        found = {key: data[key] for key in ("license", "license_name", "license_link") if data.get(key)}
-        if model and not str(found.get("license_link", "http")).startswith("http"):  # a file beside that card
-            link = found.pop("license_link")
-            found |= (
-                {} if Path(model).exists() else {"license_link": f"https://huggingface.co/{model}/blob/main/{link}"}
-            )
-        return found or None
-    return None
 
 
 def _text(value: Any) -> str:

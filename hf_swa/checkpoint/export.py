@@ -19,7 +19,8 @@ from ..evaluation.reading import Reader
 from ..families import family_of, kv_heads, native_windows
 from ..patching import patch
 from ..pattern import Pattern
-from .saving import CONFIG, staged, weight_files
+from .files import CONFIG, weight_files
+from .saving import staged
 
 COMPARED, TOLERANCE = 32, 1e-3  # positions, and the largest difference as a share of the largest logit
 SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x"
@@ -27,13 +28,13 @@ SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x
 
 def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device: str | None = None) -> dict[str, Any]:
     """Write `model`, a patched checkpoint, to `out` as a stock one. Returns how well their logits agree."""
-    source, folder = Source(model), Path(out)
+    source, folder = Source(model, needs_tokenizer=False), Path(out)
     if source.pattern is None:
         raise InputError(f"{source.path} holds no hf_swa pattern, so it is a stock checkpoint already")
     if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".hf-swa") for p in folder.iterdir())):
         raise InputError(f"{folder} already holds other files; choose a new or empty folder")
     config, where = stock_config(source.config, source.pattern), machine.Processes(device).device
-    files = Path(snapshot_download(source.path) if source.on_hub else source.path)
+    files = Path(snapshot_download(source.path, revision=source.revision) if source.on_hub else source.path)
     names = weight_files(files) + [name for name in ("generation_config.json",) if (files / name).exists()]
     is_new = not folder.exists()
     try:
@@ -41,7 +42,9 @@ def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device
             for name in names:
                 shutil.copyfile(files / name, staging / name)
             (staging / CONFIG).write_text(config.to_json_string(), encoding="utf-8")
-            source.tokenizer.save_pretrained(staging)
+            if source.tokenizer is not None:
+                source.tokenizer.save_pretrained(staging)
+            source.save_licence(staging)
             return {"architecture": config.architectures[0], **_compare(source, staging, where)}
     except BaseException:
         if is_new and folder.is_dir() and not any(folder.iterdir()):
@@ -93,8 +96,8 @@ def stock_config(patched: Any, pattern: Pattern) -> Any:
 def _compare(source: Source, folder: Path, device: torch.device) -> dict[str, Any]:
     """The logits past the window, in float32, one model at a time."""
     assert source.pattern
-    exported = Source(folder)
-    if exported.tokenizer(SAMPLE).input_ids != source.tokenizer(SAMPLE).input_ids:
+    exported = Source(folder, needs_tokenizer=source.tokenizer is not None)
+    if source.tokenizer is not None and exported.tokenizer(SAMPLE).input_ids != source.tokenizer(SAMPLE).input_ids:
         raise UnsupportedError("the exported model would tokenize text differently, so nothing was written")
     window = source.pattern.window
     length = window + min(window, 512) + COMPARED

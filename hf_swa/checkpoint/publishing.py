@@ -17,7 +17,7 @@ from ..evaluation.report import PICTURES, report_files
 from ..evaluation.results import read_results
 from . import adapters
 from .card import PLACEHOLDER, licence_of, model_card
-from .saving import CONFIG, is_weight_file, weight_files, weights_digest
+from .files import CONFIG, is_weight_file, weight_files, weights_digest
 from .scrubbing import scrub
 
 # Vocabularies and templates go as they are. In the other text files, local paths and tokens are looked for.
@@ -96,7 +96,7 @@ def _gather(folder: Path, evaluated: str | os.PathLike[str] | None) -> dict[str,
         head = (config.architectures or [""])[0]
     elif (folder / adapters.CONFIG_FILE).is_file() and (folder / adapters.WEIGHTS_FILE).is_file():
         data = json.loads((folder / adapters.CONFIG_FILE).read_bytes())
-        pattern, head, _ = adapters.from_saved(data) if KEY in data else (None, "", None)
+        pattern, head = adapters.from_saved(data)[:2] if KEY in data else (None, "")
         base = {"name": data.get("base_model_name_or_path") or "", "revision": data.get("revision")}
         is_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base["name"]) and not Path(base["name"]).exists()
         if not (is_id and (base["revision"] or HfApi().repo_exists(base["name"]))):

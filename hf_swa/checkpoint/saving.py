@@ -1,7 +1,7 @@
 """Saving so that the folder holds a whole checkpoint at every moment: the earlier one, and then the new one."""
 
 import contextlib
-import hashlib
+import errno
 import json
 import os
 import re
@@ -11,74 +11,123 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+from ..attachment import attachment_of
+from ..config import BASE_KEY
+from ..errors import InputError
+from .files import CONFIG, INDEX, POINTER, WEIGHTS, is_weight_file, read_json, weights_digest  # noqa: F401
+from .origin import commit_of, origin_of
+
 STAGING = ".hf-swa-saving-"
-is_weight_file = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json").fullmatch
+BRIDGE = "hf-swa-saving-"  # not hidden: the checkpoint may depend on these, and `cp folder/*` must take them
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FOR_THE_HUB = ("commit_message", "create_pr", "private", "token")
 
 
 def save_pretrained(
     model: Any, original: Callable[..., Any], /, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> None:
-    folder = Path(save_directory)
+    folder, attachment = Path(save_directory), attachment_of(model.base_model)
     if kwargs.get("distributed_checkpoint"):  # every process writes a part of it
         return original(save_directory, *args, **kwargs)
     if folder.is_file():
         raise InputError(f"cannot save to {folder}: it is a file, not a folder")
+    origin, base = attachment.origin if attachment else None, getattr(model.config, BASE_KEY, None)
+    if origin and base and base["name"] == origin["name"]:
+        base["revision"] = base["revision"] or commit_of(origin)
     push, repo = kwargs.pop("push_to_hub", False), kwargs.pop("repo_id", folder.resolve().name)
-    with staged(folder) as staging:
+    with staged(folder) as staging, _own_names(model):
         original(staging, *args, **kwargs)
-        has_written = any(staging.iterdir())  # of several processes, only one does
-    if push and has_written:
+        written = [path.name for path in staging.glob("*")]  # of several processes, only one writes
+    if origin and origin["folder"] and CONFIG in written and Path(origin["folder"]).resolve() == folder.resolve():
+        origin.pop("record", None)
+        origin |= origin_of(model) or {}  # later adapters belong to what is there now
+    if push and written:
         model.push_to_hub(repo, **{name: kwargs[name] for name in _FOR_THE_HUB if name in kwargs})
     return None
 
 
 @contextlib.contextmanager
+def _own_names(model: Any) -> Iterator[None]:
+    """Transformers would undo the `key_mapping` that the model was loaded with, under a config that knows none."""
+    used = getattr(model, "_weight_conversions", None)
+    if not used:
+        yield
+        return
+    own = get_model_conversion_mapping(model, hf_quantizer=getattr(model, "hf_quantizer", None))
+    known = [each.source_patterns for each in own]
+    model._weight_conversions = [x for x in used if type(x) is not WeightRenaming or x.source_patterns in known]
+    try:
+        yield
+    finally:
+        model._weight_conversions = used
+
+
+@contextlib.contextmanager
+def write_errors(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """One OSError for a disk that has no room. safetensors and tokenizers raise errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        code = int(found[1]) if found else getattr(error, "errno", None)
+        if code not in NO_ROOM:
+            raise
+        raise OSError(code, f"cannot save to {folder}: {os.strerror(code)}. Make room, and try again") from error
+
+
+@contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """An empty folder to write to. If nothing fails, its files then replace those of their names in `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=STAGING, dir=folder))
-    try:
-        yield staging
-        for path in filter(Path.is_file, staging.iterdir()):
-            _flush(path)
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    names = sorted((path.name for path in staging.iterdir()), key=lambda name: name == CONFIG)
-    has_weights = CONFIG in names and (WEIGHTS in names or INDEX in names)
-    if has_weights and (folder / CONFIG).exists():
-        _bridge(staging, folder, [name for name in names if is_weight_file(name)])
-    for path in list(folder.iterdir()) if has_weights else ():
-        if is_weight_file(path.name) and path.name not in names:
-            path.unlink()  # the earlier checkpoint's, and Transformers might prefer it
-    for name in names:  # the config last: it is what makes the folder this checkpoint
+    with write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=STAGING, dir=folder))
+        bridge = f"{BRIDGE}{staging.name.removeprefix(STAGING)}."
+        try:
+            yield staging
+            names = [path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()]
+            for name in names:
+                _flush(staging / name)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            has_weights = CONFIG in names and (WEIGHTS in names or INDEX in names)
+            if needs_bridge := has_weights and (folder / CONFIG).exists():
+                _build_bridge(staging, folder, bridge, [name for name in names if is_weight_file(name)])
+        except BaseException:
+            _remove([staging, *folder.glob(f"{bridge}*")])
+            raise
+    if needs_bridge:
+        (folder / f"{bridge}{CONFIG}").replace(folder / CONFIG)
+    if has_weights:  # the earlier checkpoint's, which Transformers might prefer
+        _remove([path for path in folder.iterdir() if is_weight_file(path.name) and path.name not in names])
+    for name in sorted(names, key=lambda name: name == CONFIG):  # the config is what makes the folder this checkpoint
         (staging / name).replace(folder / name)
-    for leftover in list(folder.glob(f"{STAGING}*")) if has_weights else [staging]:
-        shutil.rmtree(leftover, ignore_errors=True)
+    _remove([*folder.glob(f"{STAGING}*"), *folder.glob(f"{BRIDGE}*")] if has_weights else [staging])
 
 
-def _bridge(staging: Path, folder: Path, weights: list[str]) -> None:
-    """Several files cannot change at once. So one rename points the config at second names of the new weights."""
-    bridge = staging / "bridge"
-    bridge.mkdir()
-    prefix = f"{staging.name}/{bridge.name}/"
+def _build_bridge(staging: Path, folder: Path, prefix: str, weights: list[str]) -> None:
+    """Several files cannot change at once. So one rename puts in a config that points at second names of them."""
     for name in weights:
         if name == INDEX:
-            index = json.loads((staging / name).read_bytes())
+            index = read_json(staging / name)
             index["weight_map"] = {key: prefix + file for key, file in index["weight_map"].items()}
-            _write(bridge / name, index)
+            _write(folder / (prefix + name), index)
             continue
         try:
-            os.link(staging / name, bridge / name)
+            os.link(staging / name, folder / (prefix + name))
         except OSError:  # a file system without hard links
-            shutil.copyfile(staging / name, bridge / name)
-    pointer = {"transformers_weights": prefix + (INDEX if INDEX in weights else WEIGHTS)}
-    _write(bridge / CONFIG, json.loads((staging / CONFIG).read_bytes()) | pointer)
-    (bridge / CONFIG).replace(folder / CONFIG)
+            _flush(shutil.copyfile(staging / name, folder / (prefix + name)))
+    pointer = {POINTER: prefix + (INDEX if INDEX in weights else WEIGHTS)}
+    _write(folder / (prefix + CONFIG), read_json(staging / CONFIG) | pointer)
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _write(path: Path, data: Any) -> None:
@@ -90,26 +139,3 @@ def _flush(path: Path) -> None:
     """Some file systems report a full disk only now."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of a checkpoint's safetensors files, with their index if they have one."""
-    if "transformers_weights" in json.loads((folder / CONFIG).read_bytes()):
-        raise InputError(f"the last save to {folder} was interrupted; load the checkpoint and save it again")
-    names = [WEIGHTS]
-    if not (folder / WEIGHTS).is_file() and (folder / INDEX).is_file():
-        names = [INDEX, *sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
-    if missing := [name for name in names if not (is_weight_file(name) and (folder / name).is_file())]:
-        raise InputError(f"{folder} lacks the weights file {missing[0]}; checkpoints must be in safetensors")
-    return names
-
-
-def weights_digest(folder: Path) -> str:
-    """Tells models apart quickly, by pieces from all over their files."""
-    digest = hashlib.sha256()
-    for path in sorted(path for path in folder.iterdir() if is_weight_file(path.name)):
-        with path.open("rb") as file:
-            for piece in range(256):
-                file.seek(path.stat().st_size * piece // 256)
-                digest.update(file.read(1024))
-    return digest.hexdigest()[:16]

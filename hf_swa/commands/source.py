@@ -1,12 +1,17 @@
 """A model named on the command line: a Hub id or a folder."""
 
+import contextlib
 import hashlib
 import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -14,18 +19,34 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
 )
-from transformers.utils import cached_file
+from transformers.utils import cached_file, logging
 
 from ..checkpoint.adapters import CONFIG_FILE
-from ..config import saved_pattern
+from ..checkpoint.files import TOKENIZER_FILES, stored_weights
+from ..checkpoint.licence import hub_licence_files, licence_files
+from ..config import LEFT_OUT_KEY, saved_pattern
 from ..errors import InputError
 from ..families import FAMILIES, attention_softcap, context_of, is_encoder
 from ..patching import unpatch
 
+# Parts of a checkpoint that its causal language model does not load, by a word in their weights' names.
+PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}
+
+
+@contextlib.contextmanager
+def _bars_on_a_terminal_only() -> Iterator[None]:
+    quiet = None if sys.stderr.isatty() else lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    previous = logging.set_tqdm_hook(quiet)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
 
 def _read(auto: Any, what: str, path: str, **options: Any) -> Any:
     try:
-        return auto.from_pretrained(path, trust_remote_code=False, **options)
+        with _bars_on_a_terminal_only():
+            return auto.from_pretrained(path, trust_remote_code=False, **options)
     except InputError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
@@ -40,13 +61,20 @@ def read_config(path: str, revision: str | None = None) -> Any:
     config = _read(AutoConfig, "the model", path, revision=revision)
     text, causal = config.get_text_config(), MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # Of some checkpoints that also read images, AutoModelForCausalLM loads the text model alone.
-    return text if text.model_type in FAMILIES and getattr(causal, "config_class", None) is type(text) else config
+    if text.model_type not in FAMILIES or getattr(causal, "config_class", None) is not type(text):
+        return config
+    for name in ("quantization_config", "dtype"):  # stated once, for the whole checkpoint
+        if getattr(text, name, None) is None and getattr(config, name, None) is not None:
+            setattr(text, name, getattr(config, name))
+    return text
 
 
 class Source:
     """Reads the config and the tokenizer at once, so that a wrong name fails early."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, needs_tokenizer: bool = True
+    ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"model must be a Hub id or a folder, got a {type(model).__name__}; save it first")
         self.on_hub = not Path(model).exists()
@@ -54,14 +82,29 @@ class Source:
         self.name = self.path if self.on_hub else Path(self.path).name  # what may be published
         self.revision = revision if self.on_hub else None
         self.config = read_config(self.path, self.revision)
+        if self.on_hub:  # every later load is of this commit, wherever the branch has moved by then
+            self.revision = self.folder().name
+        self.left_out: list[str] = getattr(self.config, LEFT_OUT_KEY, [])
         if self.config.is_encoder_decoder or is_encoder(self.config):
             raise InputError(f"{self.name} is not a causal language model, which the commands need")
         self.context, self.pattern = context_of(self.config), saved_pattern(self.config)
-        self.tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision)
-        if len(self.tokenizer.encode("Is there a vocabulary?", add_special_tokens=False)) < 2:
+        self.tokenizer = self._read_tokenizer()
+        if needs_tokenizer and self.tokenizer is None:
             raise InputError(f"{self.path} has no tokenizer files; save the tokenizer there too")
-        if self.tokenizer.vocab_size > (most := self.config.get_text_config().vocab_size):
+
+    def _read_tokenizer(self) -> Any:
+        """None if there is none. Without its files, Transformers makes an empty one, or asks for sentencepiece."""
+        try:
+            tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision)
+        except InputError:
+            if any((self.folder() / name).exists() for name in TOKENIZER_FILES):
+                raise
+            return None
+        if len(tokenizer.encode("Is there a vocabulary?", add_special_tokens=False)) < 2:
+            return None
+        if tokenizer.vocab_size > (most := self.config.get_text_config().vocab_size):
             raise InputError(f"the tokenizer of {self.path} has more tokens than the model's {most}")
+        return tokenizer
 
     def folder(self) -> Path:
         """For a Hub model, in the download cache."""
@@ -96,4 +139,28 @@ class Source:
         for module in model.modules():  # on such CPUs bitsandbytes would repack the weights for inference alone
             if hasattr(module, "support_avx512bf16_for_cpu"):
                 module.support_avx512bf16_for_cpu = False
-        return unpatch(model) if self.pattern else model
+        model = unpatch(model) if self.pattern else model
+        model.config._commit_hash = self.revision
+        if left_out := self.left_out or self._find_left_out():
+            setattr(model.config, LEFT_OUT_KEY, left_out)
+        return model
+
+    def _find_left_out(self) -> list[str]:
+        words = set()
+        for path in stored_weights(self.folder()):
+            with safe_open(path, "pt") as file:
+                words |= {word for key in file.keys() for word in key.split(".")}  # noqa: SIM118
+        self.left_out = [part for word, part in PARTS.items() if word in words]
+        if self.left_out:
+            parts = " and ".join(self.left_out)
+            warnings.warn(
+                f"only the text model of {self.name} is used; a checkpoint made from it lacks its {parts}", stacklevel=1
+            )
+        return self.left_out
+
+    def save_licence(self, folder: Path) -> None:
+        found = licence_files(self.folder())
+        with contextlib.suppress(Exception):  # without a network; `publish` then fetches them
+            found |= hub_licence_files(self.path, self.revision) if self.on_hub else {}
+        for name, path in found.items():
+            shutil.copyfile(path, folder / name)
