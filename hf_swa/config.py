@@ -53,8 +53,8 @@ class PatchedConfig:
     @_attn_implementation.setter
     def _attn_implementation(self, value: Any) -> None:
         """Remembered for `unpatch`; a caller's choice never replaces the pattern."""
-        if value != IMPLEMENTATION:
-            self._attn_implementation_internal = value
+        remembered = vars(self).get("_attn_implementation_internal")
+        self._attn_implementation_internal = remembered if value == IMPLEMENTATION else value
 
     def to_json_string(self, use_diff: bool = True) -> str:
         data = json.loads(super().to_json_string(use_diff))  # type: ignore[misc]

@@ -22,6 +22,13 @@ class Repo:
         self.commits[self.head] = files
 
 
+def put(hub, name, folder=None, **extra):
+    """A commit that someone else makes."""
+    repo = hub.repos.setdefault(name, Repo(False))
+    repo.commit({path.name: path.read_bytes() for path in (folder.iterdir() if folder else ())} | extra)
+    return repo.head
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -38,20 +45,25 @@ class Handler(BaseHTTPRequestHandler):
         body, path = self.rfile.read(int(self.headers["Content-Length"])), urlparse(self.path).path
         repos, url = self.server.repos, self.server.url
         if path == "/api/validate-yaml":
+            if re.search(r"^base_model: /", json.loads(body)["content"], re.MULTILINE):
+                return self.reply({"errors": [{"message": '"base_model" is not a model id'}]}, 400)
             return self.reply({})
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            status = 409 if name in repos else 200
             repos.setdefault(name, Repo(asked.get("private") or asked.get("visibility") == "private"))
-            return self.reply({"url": f"{url}/{name}"})
+            return self.reply({"url": f"{url}/{name}"}, status)
         name, action = re.match(r"/api/models/([^/]+/[^/]+)/([\w-]+)", path).groups()
         if action == "preupload":
             files = json.loads(body)["files"]
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in files]})
         files = dict(repos[name].files)
         for line in map(json.loads, body.splitlines()):
+            if line["key"] == "header" and line["value"].get("parentCommit", repos[name].head) != repos[name].head:
+                return self.reply({"error": "A commit has happened since"}, 412)
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
@@ -60,7 +72,9 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({"commitUrl": f"{url}/{name}/commit/{repos[name].head}", "commitOid": repos[name].head})
 
     def do_GET(self):
-        route = r"(/api/models)?/([^/]+/[^/]+)(?:/(resolve|revision|tree)/([^/]+)/?(.*))?"
+        if self.path == "/api/whoami-v2":
+            return self.reply({"name": "me"})
+        route = r"(/api/models)?/([^/]+/[^/]+)(?:/(resolve|revision|tree|commits)/([^/]+)/?(.*))?"
         found = re.fullmatch(route, urlparse(self.path).path)
         if not found or found[2] not in self.server.repos:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
@@ -71,12 +85,17 @@ class Handler(BaseHTTPRequestHandler):
         if action in (None, "revision"):
             siblings = [{"rfilename": each} for each in files]
             return self.reply({"id": name, "sha": commit, "private": repo.private, "siblings": siblings})
-        if action == "tree" and not file:
-            oid = {each: hashlib.sha1(data).hexdigest() for each, data in files.items()}
-            return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": oid[f]} for f in files])
+        if action == "commits":
+            about = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
+            return self.reply([{"id": each, **about} for each in reversed(repo.commits)])
+        oid = {each: hashlib.sha1(data).hexdigest() for each, data in files.items() if each.startswith(file)}
+        if action == "tree" and (oid or not file):
+            return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": oid[f]} for f in oid])
         if file not in files:
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
-        return self.reply(files[file], ETag=f'"{hashlib.sha1(files[file]).hexdigest()}"', X_Repo_Commit=commit)
+        if self.server.has_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            return self.reply(files[file][int(span[1]) : int(span[2]) + 1], 206)
+        return self.reply(files[file], ETag=f'"{oid[file]}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET  # noqa: N815
 
@@ -84,8 +103,8 @@ class Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def serve():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.url = {}, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.repos, server.url, server.has_ranges = {}, f"http://127.0.0.1:{server.server_port}", True
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:

@@ -3,13 +3,15 @@
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 import hf_swa
 from hf_swa.checkpoint import export
 
-from .models import close, tokens
+from .models import close, tiny, tokens
 from .reference import Reference
 from .test_commands import run
+from .test_saving import little_room
 
 
 @pytest.mark.parametrize(
@@ -56,5 +58,29 @@ def test_an_export_that_differs_is_not_written(saved_model, tmp_path, monkeypatc
     right = export.stock_config
     monkeypatch.setattr(export, "stock_config", lambda config, _: right(config, hf_swa.Pattern(6, 0)))
     with pytest.raises(ValueError, match="logits differ"):
+        hf_swa.export(tmp_path / "a", out=tmp_path / "b")
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
+def test_a_checkpoint_without_a_tokenizer_is_exported_with_its_licence_and_no_bars(family, tmp_path, capfd):
+    model, ids = hf_swa.patch(tiny(family).cpu(), window=5, sinks=0), tokens(1, 30).cpu()
+    model.save_pretrained(tmp_path / "a")
+    (tmp_path / "a/LICENSE").write_text("terms")
+    logging.enable_progress_bar()
+    capfd.readouterr()
+    hf_swa.export(tmp_path / "a", out=tmp_path / "b")
+    assert "\r" not in capfd.readouterr().err
+    assert {path.name for path in (tmp_path / "b").iterdir()} == {
+        *("LICENSE", "config.json", "generation_config.json", "model.safetensors")
+    }
+    close(AutoModelForCausalLM.from_pretrained(tmp_path / "b")(ids).logits, model(ids).logits)
+    with pytest.raises(hf_swa.InputError, match="has no tokenizer files"):
+        hf_swa.evaluate(tmp_path / "a", out=tmp_path / "c")
+
+
+def test_a_full_disk_leaves_no_export(tmp_path):
+    hf_swa.patch(tiny(), window=5, sinks=0).save_pretrained(tmp_path / "a")
+    with pytest.raises(OSError, match="cannot save to .*Make room"), little_room():
         hf_swa.export(tmp_path / "a", out=tmp_path / "b")
     assert not (tmp_path / "b").exists()

@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, Gemma3ForCausalLM
 
 import hf_swa
 from eval import architectures, pages
 from hf_swa.adapt.lora import add_adapter
-from hf_swa.families import FAMILIES, logits_of
+from hf_swa.families import FAMILIES, contexts, logits_of
 
 from .models import ENCODERS, FIXTURES, HYBRID, NATIVE, close, left_padded, pair, stock, tiny, tiny_tokenizer, tokens
 from .reference import Reference
@@ -70,18 +71,52 @@ def test_convert_runs(family, saved_model, text_file, tmp_path):
     assert results["after"]["perplexity"]["value"] == pytest.approx(results["before"]["perplexity"]["value"], rel=0.1)
 
 
-def test_the_text_model_of_a_checkpoint_that_also_reads_images(tmp_path, no_grad):
+def save_qwen_3_5(folder):
     from transformers import Qwen3_5ForConditionalGeneration
 
-    tokenizer, ids = tiny_tokenizer(), tokens(1, 20).cpu()
+    tokenizer = tiny_tokenizer()
     text = tiny("qwen3_5_text", vocab_size=len(tokenizer)).config.to_dict()
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     whole = Qwen3_5ForConditionalGeneration(AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision))
-    whole.save_pretrained(tmp_path / "whole")
-    tokenizer.save_pretrained(tmp_path / "whole")
-    hf_swa.train(tmp_path / "whole", out=tmp_path / "out", window=4, steps=0)
+    whole.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return whole
+
+
+def test_the_text_model_of_a_checkpoint_that_also_reads_images_says_what_it_lacks(hub, tmp_path, no_grad):
+    whole, ids = save_qwen_3_5(tmp_path / "whole"), tokens(1, 20).cpu()
+    with pytest.raises(hf_swa.UnsupportedError, match="text model alone with AutoModelForCausalLM"):
+        hf_swa.patch(whole, window=4)
+    with pytest.warns(UserWarning, match="lacks its vision tower"):
+        hf_swa.train(tmp_path / "whole", out=tmp_path / "out", window=4, steps=0)
     reference = Reference(AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), 4, 4)
-    close(hf_swa.load(tmp_path / "out")(ids).logits[0], reference.logits(ids[0]))
+    hf_swa.load(tmp_path / "out").save_pretrained(tmp_path / "again")
+    hf_swa.publish(tmp_path / "again", "me/text")
+    close(hf_swa.load("me/text")(ids).logits[0], reference.logits(ids[0]))
+    assert b"lacks the base model's vision tower" in hub.repos["me/text"].files["README.md"]
+
+
+def test_the_quantization_of_a_whole_checkpoint_counts_for_its_text_model(tmp_path):
+    config = save_qwen_3_5(tmp_path / "whole").config
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config.save_pretrained(tmp_path / "whole")
+    with pytest.raises(hf_swa.InputError, match="quantized weights"):
+        hf_swa.train(tmp_path / "whole", out=tmp_path / "out", window=4, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("stated", "scaling", "expected"),
+    [
+        (32768, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, (131072, 32768)),
+        (40960, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, (131072, 32768)),
+        (131072, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, (131072, 32768)),
+        (32768, {"rope_type": "yarn", "factor": 2.0}, (65536, 32768)),
+        (16384, {"rope_type": "linear", "factor": 4.0}, (16384, 4096)),
+    ],
+)
+def test_the_context_counts_yarns_factor_once(stated, scaling, expected):
+    config = AutoConfig.for_model("qwen3", max_position_embeddings=stated, rope_parameters=dict(scaling))
+    assert contexts(config) == expected
 
 
 def test_linear_attention_continues_a_cache_and_refuses_what_it_cannot_do(no_grad):
@@ -118,12 +153,21 @@ def test_phi3_keeps_its_cache_past_its_original_length(wrap, no_grad):
     assert cache.get_seq_length() == 22
 
 
-def test_the_advice_for_a_gemma_3_that_reads_images_loads_its_weights(tmp_path, no_grad):
+def test_the_advice_for_a_gemma_3_that_reads_images_loads_saves_and_reloads_its_weights(tmp_path, no_grad):
     vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = AutoConfig.for_model("gemma3", text_config=stock("gemma3_text").config.to_dict(), vision_config=vision)
     whole, ids = AutoModelForCausalLM.from_config(config).eval(), tokens(1, 9).cpu()
-    whole.save_pretrained(tmp_path)
+    whole.save_pretrained(name := tmp_path / "whole")
     with pytest.raises(hf_swa.UnsupportedError) as refusal:
         hf_swa.patch(whole, window=20)
-    text = eval(str(refusal.value).split(" with ")[1], {"Gemma3ForCausalLM": Gemma3ForCausalLM, "name": tmp_path})
+    text = eval(str(refusal.value).split(" with ")[1], {"Gemma3ForCausalLM": Gemma3ForCausalLM, "name": name})
     close(hf_swa.patch(text, window=20)(ids).logits, whole(ids).logits)
+    text.save_pretrained(tmp_path / "text")
+    assert all(key.startswith(("model.", "lm_head.")) for key in load_file(tmp_path / "text/model.safetensors"))
+    Gemma3ForCausalLM.save_pretrained(text, tmp_path / "long names")  # as stock Transformers names them
+    assert all(key.startswith("language_model.") for key in load_file(tmp_path / "long names/model.safetensors"))
+    for folder in ("text", "long names"):
+        close(hf_swa.load(tmp_path / folder)(ids).logits, whole(ids).logits)
+    adapted = get_peft_model(text, LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    close(hf_swa.load(tmp_path / "adapter")(ids).logits, adapted(ids).logits)

@@ -1,57 +1,61 @@
 """Publishing to a stand-in Hub, and loading from it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from huggingface_hub import ModelCard, constants
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
 from hf_swa import cli
-from hf_swa.checkpoint.scrubbing import scrub
+from hf_swa.checkpoint.safe_results import LOCAL_MODEL, safe_results
+from hf_swa.evaluation import summary
+from hf_swa.evaluation.results import read_results
 
-from .hub import TOKEN, Repo
-from .models import close, pair, tiny, tokens
+from .hub import TOKEN, put
+from .models import close, pair, tiny, tiny_tokenizer, tokens
 from .test_commands import QUICK
+from .test_eval_command import write_task
 
 IDS = tokens(1, 30).cpu()
+SECRET = "Zq7 Acme"
 
 
-def put(hub, name, folder, **extra):
-    repo = hub.repos.setdefault(name, Repo(False))
-    repo.commit({path.name: path.read_bytes() for path in folder.iterdir()} | extra)
-    return repo.head
+def add_fields(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def leaks(repo):
+    return [name for name, data in repo.files.items() if name != "tokenizer.json" and re.search(b"Zq7 |Acme", data)]
 
 
 def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model, text_file, tmp_path, capsys):
-    first = put(hub, "them/base", saved_model(), **{"README.md": b"---\nlicense: mit\n---\n"})
+    licence = {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"terms", "USE_POLICY.md": b"rules"}
+    first = put(hub, "them/base", saved_model(), **licence)
     out = tmp_path / "out"
     results = hf_swa.convert("them/base", out=out, data=text_file, **QUICK)
-    for name in ("optimizer.pt", "train.jsonl", "training_args.bin", ".env", "notes.txt", "other.safetensors"):
-        (out / name).write_text(TOKEN)
+    for name in ("optimizer.pt", "train.jsonl", "training_args.bin", ".env", "report.html", "other.safetensors"):
+        (out / name).write_text(SECRET)
     with (out / "README.md").open("a") as card:
-        card.write(
-            f"\nFrom {text_file} and C:\\Users\\me\\book.txt with {TOKEN}; see https://x.org/tmp/a, [b](/docs/c).\n"
-        )
+        card.write("\nMy own words.\n")
     assert cli.main(["publish", str(out), "me/swa", "--dry-run"]) == 0
     assert "model.safetensors" in capsys.readouterr().out and list(hub.repos) == ["them/base"]
     assert cli.main(["publish", str(out), "me/swa"]) == 0
     repo = hub.repos["me/swa"]
-    assert repo.private
-    assert sorted(repo.files) == [
+    assert repo.private and not leaks(repo)
+    assert set(repo.files) - {"pattern.json"} == {
         *("README.md", "chat_template.jinja", "config.json", "configuration_hf_swa.py", "generation_config.json"),
         *("heads.png", "model.safetensors", "needles.png", "perplexity.png", "report.html", "results.json"),
-        *("scores.json", "tokenizer.json", "tokenizer_config.json"),
-    ]
-    assert not any(secret.encode() in data for data in repo.files.values() for secret in (TOKEN, str(tmp_path.parent)))
-    assert all(data == (out / name).read_bytes() for name, data in repo.files.items() if name != "README.md")
+        *("scores.json", "tokenizer.json", "tokenizer_config.json", "LICENSE", "USE_POLICY.md"),
+    }
+    assert not any(str(tmp_path.parent).encode() in data for data in repo.files.values())
     card = ModelCard(repo.files["README.md"].decode())
     assert (card.data.base_model, card.data.license, len(card.data.eval_results)) == ("them/base", "mit", 1)
-    assert 'hf_swa.load("me/swa")' in card.text
-    assert "From text.txt and book.txt with [removed]; see https://x.org/tmp/a, [b](/docs/c)." in card.text
+    assert 'hf_swa.load("me/swa")' in card.text and "My own words." in card.text
     close(hf_swa.load("me/swa")(IDS).logits, hf_swa.load(out)(IDS).logits)
     hf_swa.patch(
         AutoModelForCausalLM.from_pretrained(saved_model()), hf_swa.Pattern.from_dict(results["pattern"])
@@ -65,6 +69,132 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
     assert [again[side]["needle"] for side in ("before", "after")] == [
         results[s]["needle"] for s in ("before", "after")
     ]
+
+
+def test_no_text_or_path_of_the_users_is_sent_and_every_measurement_is(hub, saved_model, text_file, tmp_path):
+    home = tmp_path / f"{SECRET} files"
+    base, model = shutil.copytree(saved_model(), home / f"{SECRET} base"), home / f"{SECRET} model"
+    (base / "LICENSE.txt").write_text("terms")
+    data = shutil.copy(text_file, home / f"{SECRET}.txt")
+    hf_swa.train(base, out=model, window=16, steps=1, train_length=64, data=data)
+    (variant := home / f"{SECRET} pattern.json").write_text(hf_swa.Pattern(24).to_json())
+    write_task(home, "long", f"is the sun over {SECRET} today")
+    own = {"needle": f"The code is {SECRET}.", "question": f"What is {SECRET}?", "answer": SECRET}
+    harness = {"tasks": "long", "include_path": home, "system_instruction": SECRET, "task_metadata": {SECRET: 1}}
+    grid = {"samples": 2, "lengths": [256], "variants": [variant], "data": data}
+    results = hf_swa.evaluate(model, out=home / "eval", **own, **harness, **grid)
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        add_fields(model / name, _name_or_path=str(base), note={SECRET: 1}, head_room=3)
+    (model / "README.md").write_text(f"---\ntags: [generated_from_trainer]\nbase_model: {base}\n---\nFrom {base}")
+    for options in ({}, {"results": home / "eval"}):
+        upload = hf_swa.publish(model, "me/swa", **options)
+        assert not leaks(repo := hub.repos["me/swa"]) and b'hf_swa.load("me/swa")' in repo.files["README.md"]
+    assert upload.left_out["config.json"] == ["_name_or_path", "note"] and "Left out of config.json" in str(upload)
+    assert json.loads(repo.files["config.json"])["head_room"] == 3
+    (tmp_path / "results.json").write_bytes(repo.files["results.json"])
+    sent = read_results(tmp_path)
+    assert sent["summary"] == results["summary"] and sent["model"]["name"] == LOCAL_MODEL
+    assert sent == safe_results(sent)
+    named = "\n".join(summary.verdict(results)).replace(model.name, "variant 1").replace(variant.stem, "variant 2")
+    assert "\n".join(summary.verdict(sent)) == named
+    assert [table.rows for table in summary.tables(sent).values()] == [
+        table.rows for table in summary.tables(results).values()
+    ]
+    close(hf_swa.load("me/swa")(IDS).logits, hf_swa.load(model)(IDS).logits)
+
+
+def test_an_adapters_starting_text_is_not_sent(hub, saved_model, tmp_path):
+    put(hub, "them/base", saved_model(), LICENSE=b"terms")
+    words = shutil.copytree(saved_model(), tmp_path / SECRET)
+    start = {"prompt_tuning_init": "TEXT", "prompt_tuning_init_text": SECRET, "tokenizer_name_or_path": str(words)}
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, **start)
+    model = get_peft_model(hf_swa.patch(AutoModelForCausalLM.from_pretrained("them/base"), window=5), config)
+    model.save_pretrained(tmp_path / "adapter")
+    assert "LICENSE" in hf_swa.publish(tmp_path / "adapter", "me/prompt").files and not leaks(hub.repos["me/prompt"])
+    close(hf_swa.load("me/prompt")(IDS).logits, model(IDS).logits)
+
+
+def test_an_earlier_upload_is_replaced_whole_and_the_dry_run_lists_how(hub, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = {"default": "old", "tools": "old tools"}
+    pair()[0].save_pretrained(tmp_path / "a", max_shard_size="100KB")
+    tokenizer.save_pretrained(tmp_path / "a")
+    pair(window=7)[0].save_pretrained(tmp_path / "b")
+    tiny_tokenizer().save_pretrained(tmp_path / "b")
+    put(hub, "me/swa", **{"README.md": b"---\nlicense: mit\n---\n", ".gitattributes": b""})
+    assert not hf_swa.publish(tmp_path / "a", "swa", public=True).deleted
+    assert AutoTokenizer.from_pretrained("me/swa").chat_template == tokenizer.chat_template
+    repo = hub.repos["me/swa"]
+    repo.commit(before := repo.files | {"notes.txt": b"mine", "model.gguf": b"mine"})
+    plan = hf_swa.publish(tmp_path / "b", "me/swa", public=True, dry_run=True)
+    assert repo.files == before and plan.private is False and "(public)" in str(plan)
+    assert hf_swa.publish(tmp_path / "b", "me/swa", public=True)._replace(url=None) == plan
+    assert plan.deleted == sorted(set(before) - set(repo.files))
+    assert plan.replaced == sorted(set(before) & set(plan.files))
+    assert all(re.search(f"{name} +deleted", str(plan)) for name in plan.deleted)
+    assert set(repo.files) == {*plan.files, "notes.txt", "model.gguf", ".gitattributes"}
+    assert AutoTokenizer.from_pretrained("me/swa").chat_template is None
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_what_we_did_not_upload_is_never_replaced(dry_run, hub, saved_model, tmp_path):
+    put(hub, "me/base", saved_model())
+    model = hf_swa.patch(AutoModelForCausalLM.from_pretrained("me/base"), window=5)
+    model.save_pretrained(tmp_path / "whole")
+    get_peft_model(model, LoraConfig()).save_pretrained(tmp_path / "adapter")
+    get_peft_model(tiny(), LoraConfig()).save_pretrained(tmp_path / "theirs")
+    put(hub, "me/lora", tmp_path / "theirs")
+    put(hub, "me/patched", tmp_path / "whole")
+    put(hub, "me/gguf", **{"q4.gguf": b"weights"})
+    put(hub, "me/words", **{"README.md": b"An essay"})
+    heads = {name: repo.head for name, repo in hub.repos.items()}
+    for folder, repo, message in [
+        ("adapter", "me/base", "this adapter's base model"),
+        ("adapter", "me/patched", "a whole model"),
+        ("adapter", "me/lora", "did not upload .adapter_config.json"),
+        ("whole", "me/base", "did not upload .config.json"),
+        ("whole", "me/lora", "did not upload"),
+        ("whole", "me/gguf", "q4.gguf"),
+        ("whole", "me/words", "README.md"),
+    ]:
+        with pytest.raises(hf_swa.InputError, match=message):
+            hf_swa.publish(tmp_path / folder, repo, public=True, dry_run=dry_run)
+    with pytest.raises(hf_swa.InputError, match="exists and is public"):
+        hf_swa.publish(tmp_path / "whole", "me/patched", dry_run=dry_run)
+    assert {name: repo.head for name, repo in hub.repos.items()} == heads
+
+
+def test_a_stock_checkpoint_replaces_its_own_upload(hub, saved_model):
+    for seed in (0, 1):
+        hf_swa.publish(saved_model(seed=seed), "me/stock")
+    assert hub.repos["me/stock"].files["model.safetensors"] == (saved_model(seed=1) / "model.safetensors").read_bytes()
+
+
+def test_a_dry_run_without_the_hub_claims_no_visibility(hub, tmp_path, monkeypatch):
+    pair()[0].save_pretrained(tmp_path / "a")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    plan = hf_swa.publish(tmp_path / "a", "me/swa", dry_run=True)
+    assert plan.private is None and "README.md" in plan.files and "private" not in str(plan)
+    with pytest.raises(ConnectionError, match="cannot reach the Hub"):
+        hf_swa.publish(tmp_path / "a", "me/swa")
+
+
+@pytest.mark.parametrize(
+    ("card", "message"),
+    [
+        ("---\nlicense: [mit\n---\n", "metadata at the top"),
+        ("---\n- a list\n---\n", "metadata at the top"),
+        ("---\nmodel-index: 3\n---\n", "metadata at the top"),
+        ("---\nbase_model: /models/a\n---\n", "is not a model id"),
+        (f"Hello\n{TOKEN}", "line 2 .* holds a Hub token"),
+    ],
+)
+def test_a_bad_card_is_refused(card, message, hub, tmp_path):
+    pair()[0].save_pretrained(tmp_path / "a")
+    (tmp_path / "a/README.md").write_text(card)
+    with pytest.raises(hf_swa.InputError, match=message):
+        hf_swa.publish(tmp_path / "a", "me/swa")
+    assert not any(repo.files for repo in hub.repos.values())
 
 
 def test_revisions_shards_and_visibility(hub, tmp_path):
@@ -106,22 +236,6 @@ def test_an_adapter_keeps_its_bases_revision(hub, saved_model, tmp_path):
     hf_swa.publish(Path(__file__).parent / "format_1/checkpoint", "me/lora")
     assert hf_swa.get_pattern(hf_swa.load("me/lora")).window == 3
     assert "auto_map" in json.loads(hub.repos["me/lora"].files["config.json"])
-
-
-@pytest.mark.parametrize(
-    ("text", "clean"),
-    [
-        (r"C:\Users\tom\acme\b.txt", "b.txt"),
-        ("file:///home/al/b.txt, <i>/gpfs/al/c</i>, **/home/al**", "b.txt, <i>c</i>, **~**"),
-        ("see\n/home/jürgen/acme/b.txt", "see\nb.txt"),
-        *((same, same) for same in ("/dev/null", "https://a.org/home/b", "a/tmp/b/c", r"\n\n", "</td></tr>")),
-    ],
-)
-def test_local_paths_are_removed_and_nothing_else(text, clean):
-    assert scrub("README.md", text) == clean
-    assert json.loads(scrub("results.json", json.dumps({"note": [text]}))) == {"note": [clean]}
-    config = {"chat_template": text, "name_or_path": "/x/My Files/model"}
-    assert json.loads(scrub("tokenizer_config.json", json.dumps(config))) == config | {"name_or_path": "model"}
 
 
 def test_what_cannot_be_published_is_refused(hub, saved_model, tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """Saves that are cut short, and checkpoints in a process that has not imported hf_swa."""
 
+import contextlib
 import errno
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -13,8 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_swa
+from hf_swa.checkpoint.saving import staged
 
-from .models import close, tiny, tokens
+from .models import close, tiny, tiny_tokenizer, tokens
 from .test_checkpoint import python
 from .test_eval_command import write_task
 
@@ -46,6 +49,8 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(sizes, tmp_path, monkeyp
     expected = {hf_swa.get_pattern(model): model(IDS).logits for model in (old, new)}
     windows = []
     for moment in [*moments, folder]:
+        visible = shutil.copytree(moment, f"{moment}-copy", ignore=shutil.ignore_patterns(".*"))  # cp folder/*
+        assert hf_swa.get_pattern(hf_swa.load(visible)) == hf_swa.get_pattern(hf_swa.load(moment))
         loaded = hf_swa.load(moment)
         assert torch.equal(loaded(IDS).logits, expected[hf_swa.get_pattern(loaded)])
         assert (moment / "model-notes.txt").read_text() == "mine"
@@ -57,19 +62,42 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(sizes, tmp_path, monkeyp
     assert set(os.listdir(folder)) == set(os.listdir(halfway)) == {"model-notes.txt", *os.listdir(tmp_path / "fresh")}
 
 
-def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
+@contextlib.contextmanager
+def little_room():
+    """No file can grow past 20 kB, so the real writers fail as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("when", ["writing", "bridging"])
+def test_a_full_disk_leaves_the_folder_as_it_was(when, tmp_path, monkeypatch):
     old, new = models()
     old.save_pretrained(tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
-    def fill(_, name, **__):
+    def fill(_, name):
         Path(name).write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", fill)
-    with pytest.raises(OSError, match="No space"):
+    monkeypatch.setattr(os, "link", fill)
+    monkeypatch.setattr(shutil, "copyfile", fill)
+    room = little_room() if when == "writing" else contextlib.nullcontext()
+    with pytest.raises(OSError, match=f"cannot save to {tmp_path}: .*Make room"), room:
         new.save_pretrained(tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_folder_of_chat_templates_is_saved_over_an_earlier_one(tmp_path):
+    tokenizer = tiny_tokenizer()
+    for text in ("old", "new"):
+        tokenizer.chat_template = {"default": "", "tools": text}
+        with staged(tmp_path) as staging:
+            tokenizer.save_pretrained(staging)
+    assert (tmp_path / "additional_chat_templates/tools.jinja").read_text() == "new"
 
 
 def test_pickled_weights_are_not_loaded(tmp_path):

@@ -2,19 +2,44 @@
 
 import html
 import re
+from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
-from huggingface_hub import EvalResult, ModelCardData
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..errors import InputError
 from ..evaluation import summary
 from ..evaluation.results import Results
 from ..pattern import Pattern
 from .licence import licence_of  # noqa: F401
+from .safe_results import LOCAL_MODEL, safe_results
 
 PLACEHOLDER = "path/to/this/checkpoint"
+_TOKEN = re.compile(r"\b(?:hf|api_org)_[A-Za-z0-9]{30,}")
+
+
+def read_card(path: Path) -> str | None:
+    """The card in a folder, which its owner may have written or edited. None for a form that a trainer filled in."""
+    if not path.is_file():
+        return None
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        card = ModelCard(text)
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+    except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise InputError(f"the metadata at the top of {path} is not valid: {error}") from error
+    is_form = "generated_from_trainer" in str(card.data.tags) or "[More Information Needed]" in text
+    if is_form and "hf_swa.load" not in text:  # it names local paths, and does not say how to load this
+        return None
+    if found := _TOKEN.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise InputError(f"line {line} of {path} holds a Hub token, so nothing was sent; remove it")
+    return text
 
 
 def _text(value: Any) -> str:
@@ -37,17 +62,24 @@ def _scores(results: Results) -> list[EvalResult]:
 
 
 def model_card(
-    pattern: Pattern, base: dict[str, Any], results: Results | None, head: str = "CausalLM", is_adapter: bool = False
+    pattern: Pattern,
+    base: dict[str, Any],
+    results: Results | None,
+    head: str = "CausalLM",
+    is_adapter: bool = False,
+    left_out: Sequence[str] = (),
 ) -> str:
     """`base` has the base model's `name`, `on_hub` and `license`; `results` may know them better."""
+    results = results and safe_results(results)
     base = results["model"] if results and (results["model"]["on_hub"] or not base["on_hub"]) else base
+    name = base["name"] if base["on_hub"] else LOCAL_MODEL
     generates = head.endswith(("CausalLM", "LMHeadModel"))
     metadata = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation" if generates else None,
         tags=["hf_swa", "sliding-window"],
         base_model=base["name"] if base["on_hub"] else None,
-        model_name=f"{base['name'].split('/')[-1]}-swa",
+        model_name=f"{name.split('/')[-1] if base['on_hub'] else 'model'}-swa",
         eval_results=(results and _scores(results)) or None,
         **base["license"] or {},
     )
@@ -55,7 +87,9 @@ def model_card(
     environment.filters["text"] = _text
     return environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8")).render(
         metadata=yaml.safe_dump(metadata.to_dict(), sort_keys=False),
-        base=base,
+        name=name,
+        licence=base["license"],
+        left_out=left_out,
         pattern=pattern,
         path=PLACEHOLDER,
         auto=generates and not is_adapter,

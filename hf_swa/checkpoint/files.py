@@ -9,12 +9,14 @@ from typing import Any
 from ..errors import InputError
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CARD, TEMPLATES = "README.md", "additional_chat_templates"
 POINTER = "transformers_weights"  # a config key that names the weights file, or their index
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja"),
 )
 is_weight_file = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json").fullmatch
+is_template_file = re.compile(rf"{TEMPLATES}/[^/]+\.jinja").fullmatch
 is_licence_file = re.compile(
     r"(?i)((\w+[_-])?licen[cs]e([_-]\w+)?|notice|copying|(\w+_)?use_policy)(\.(txt|md|rst|pdf))?"
 ).fullmatch

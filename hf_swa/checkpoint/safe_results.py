@@ -1,0 +1,62 @@
+"""The results as they may be published: measurements, and the few texts that hf_swa itself chose."""
+
+import re
+from typing import Any
+
+from ..evaluation.results import Results, summarize
+
+# Numbers are safe. Text is copied only from these fields.
+MODEL_TEXT = ("revision", "license")
+SETTINGS_TEXT = (
+    *("text", "needle_tasks", "prompts", "hop_distance", "threshold"),
+    *("dtype", "objective", "effort", "weights"),
+)
+ENVIRONMENT = ("hardware", "hf_swa", "transformers", "torch", "peft", "lm_eval")
+SIDE_TEXT = ("task", "weights")  # a built-in needle task, and a digest
+LOCAL_MODEL = "A local model"
+_is_our_name = re.compile(
+    r"converted|full attention|window( \+ sinks| \d+(, \d+ sinks, \d+ full)?)?( \(\d+\))?"
+).fullmatch
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if isinstance(value, list) else value is None or isinstance(value, int | float)
+
+
+def _measurements(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_measurements(each) for each in value if not isinstance(each, str)]
+    if isinstance(value, dict):
+        return {
+            key: _measurements(each) for key, each in value.items() if key in SIDE_TEXT or not isinstance(each, str)
+        }
+    return value
+
+
+def _fields(data: dict[str, Any], text: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key in text or _is_numeric(value)}
+
+
+def safe_results(results: Results) -> Results:
+    """Without the user's own texts, and without the names of local files and folders."""
+    model, names = results["model"], dict[str, str]()
+
+    def rename(name: str) -> str:
+        return name if _is_our_name(name) else names.setdefault(name, f"variant {len(names) + 1}")
+
+    def side(record: Any) -> Any:
+        return record and {"name": rename(record["name"])} | _measurements(record)
+
+    title = {"name": model["name"] if model["on_hub"] else LOCAL_MODEL}
+    safe = {
+        "format_version": results["format_version"],
+        "model": title | _fields(model, MODEL_TEXT),
+        "pattern": results["pattern"],
+        "settings": _fields(results["settings"], SETTINGS_TEXT),
+        "environment": _fields(results["environment"], ENVIRONMENT),
+        "before": title | _measurements(results["before"]),
+        "after": side(results["after"]),
+        "variants": [side(each) for each in results["variants"]],
+        "by_position": {rename(name): _measurements(points) for name, points in results["by_position"].items()},
+    }
+    return safe | {"summary": summarize(safe)}
