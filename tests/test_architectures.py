@@ -67,6 +67,16 @@ def test_trl_given_a_path_trains_the_patched_model_against_a_patched_reference(n
     assert trainer.state.global_step == 1
 
 
+def test_a_reference_model_never_has_full_attention_in_silence(saved_model, tmp_path):
+    from trl import DPOConfig, DPOTrainer
+
+    policy = hf_swa.patch(AutoModelForCausalLM.from_pretrained(saved_model()), PATTERN)
+    data = Dataset.from_list([{"prompt": "the sun is over", "chosen": " a wide river", "rejected": " the sun"}])
+    args = DPOConfig(tmp_path, report_to=[], max_steps=1, use_cpu=True, bf16=False, save_strategy="no")
+    with pytest.raises(hf_swa.UnsupportedError):
+        DPOTrainer(policy, args=args, train_dataset=data).train()
+
+
 def test_transformers_serve_answers_as_the_patched_model(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     messages, tokenizer = (

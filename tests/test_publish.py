@@ -38,7 +38,14 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
     first = put(hub, "them/base", saved_model(), **licence)
     out = tmp_path / "out"
     results = hf_swa.convert("them/base", out=out, data=text_file, **QUICK)
-    for name in ("optimizer.pt", "train.jsonl", "training_args.bin", ".env", "report.html", "other.safetensors"):
+    for name in (
+        "optimizer.pt",
+        "train.jsonl",
+        "training_args.bin",
+        "license_key.txt",
+        "report.html",
+        "other.safetensors",
+    ):
         (out / name).write_text(SECRET)
     with (out / "README.md").open("a") as card:
         card.write("\nMy own words.\n")
@@ -85,6 +92,7 @@ def test_no_text_or_path_of_the_users_is_sent_and_every_measurement_is(hub, save
     results = hf_swa.evaluate(model, out=home / "eval", **own, **harness, **grid)
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         add_fields(model / name, _name_or_path=str(base), note={SECRET: 1}, head_room=3)
+    (model / "seen.json").write_text(SECRET)
     (model / "README.md").write_text(f"---\ntags: [generated_from_trainer]\nbase_model: {base}\n---\nFrom {base}")
     for options in ({}, {"results": home / "eval"}):
         upload = hf_swa.publish(model, "me/swa", **options)

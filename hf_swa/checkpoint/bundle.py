@@ -111,7 +111,7 @@ class Bundle:
                 raise InputError(NOT_ON_HUB)
             name = None
         if name and is_online:
-            self.files = {**hub_licence_files(name, revision), **self.files}
+            self.files |= hub_licence_files(name, revision, self.files)
         card = self.own_card
         if card is None and self.pattern:
             about = {"name": name, "on_hub": bool(name), "license": licence_of(name or str(self.folder))}

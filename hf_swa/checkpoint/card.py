@@ -33,7 +33,7 @@ def read_card(path: Path) -> str | None:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
     except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise InputError(f"the metadata at the top of {path} is not valid: {error}") from error
-    is_form = "generated_from_trainer" in str(card.data.tags) or "[More Information Needed]" in text
+    is_form = "generated_from_trainer" in str(card.data.get("tags")) or "[More Information Needed]" in text
     if is_form and "hf_swa.load" not in text:  # it names local paths, and does not say how to load this
         return None
     if found := _TOKEN.search(text):

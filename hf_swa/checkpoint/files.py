@@ -18,7 +18,8 @@ TOKENIZER_FILES = (
 is_weight_file = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json").fullmatch
 is_template_file = re.compile(rf"{TEMPLATES}/[^/]+\.jinja").fullmatch
 is_licence_file = re.compile(
-    r"(?i)((\w+[_-])?licen[cs]e([_-]\w+)?|notice|copying|(\w+_)?use_policy)(\.(txt|md|rst|pdf))?"
+    r"(?i)((model[_-])?licen[cs]e([_-](model|weights|code|apache|mit))?|notice|copying|(acceptable_)?use_policy)"
+    r"(\.(txt|md|rst|pdf))?"
 ).fullmatch
 
 

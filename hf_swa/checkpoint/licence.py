@@ -1,6 +1,7 @@
 """The base model's licence, which goes with every checkpoint made from it."""
 
 import contextlib
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ def licence_files(folder: Path) -> dict[str, Path]:
     return {path.name: path for path in sorted(folder.iterdir()) if is_licence_file(path.name) and path.is_file()}
 
 
-def hub_licence_files(repo: str, revision: str | None) -> dict[str, Path]:
-    """Downloads them. A repository that is gone has none."""
+def hub_licence_files(repo: str, revision: str | None, at_hand: Container[str]) -> dict[str, Path]:
+    """Downloads those that are not at hand. A repository that is gone has none."""
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=10)
     except (RepositoryNotFoundError, RevisionNotFoundError):
         return {}
     names = [file.rfilename for file in info.siblings or () if is_licence_file(file.rfilename)]
-    return {name: Path(hf_hub_download(repo, name, revision=info.sha)) for name in names}
+    return {name: Path(hf_hub_download(repo, name, revision=info.sha)) for name in names if name not in at_hand}
 
 
 def licence_of(model: str | None) -> dict[str, Any] | None:

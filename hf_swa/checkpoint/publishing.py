@@ -82,7 +82,8 @@ def publish(
 def _prepare(api: HfApi, bundle: Bundle, repo: str, public: bool) -> Changes:
     repo = repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
     bundle.add_licence_and_card(repo, is_online=True)
-    return changes_to(api, repo, bundle.files, public, bundle.base["name"] if bundle.is_adapter else None)
+    base = bundle.base["name"] if bundle.base and bundle.is_adapter else None
+    return changes_to(api, repo, bundle.files, public, base)
 
 
 def _sizes(bundle: Bundle) -> dict[str, int]:

@@ -161,6 +161,6 @@ class Source:
     def save_licence(self, folder: Path) -> None:
         found = licence_files(self.folder())
         with contextlib.suppress(Exception):  # without a network; `publish` then fetches them
-            found |= hub_licence_files(self.path, self.revision) if self.on_hub else {}
+            found |= hub_licence_files(self.path, self.revision, found) if self.on_hub else {}
         for name, path in found.items():
             shutil.copyfile(path, folder / name)
