@@ -35,6 +35,16 @@ def test_a_checkpoint_loads_in_4_bits(tmp_path):
     close(torch.cat(out.logits), Reference(stock, 4, 2).logits(out.sequences[0])[19:-1], 0.1)
 
 
+def test_a_checkpoint_stored_in_4_bits_is_patched_and_saved(tmp_path):
+    ids = tokens(1, 20)
+    tiny(initializer_range=0.2, intermediate_size=64).save_pretrained(tmp_path / "stock")
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": ids.device}
+    AutoModelForCausalLM.from_pretrained(tmp_path / "stock", **options).save_pretrained(tmp_path / "small")
+    model = hf_swa.patch(AutoModelForCausalLM.from_pretrained(tmp_path / "small", device_map=ids.device), window=4)
+    model.save_pretrained(tmp_path / "patched")
+    close(hf_swa.load(tmp_path / "patched", device_map=ids.device)(ids).logits, model(ids).logits)
+
+
 @pytest.mark.parametrize("how", ["autocast", "to"])
 def test_half_precision_after_patching(how):
     (model, reference), ids = pair(config={"initializer_range": 0.1}, **HYBRID), tokens(1, 30)

@@ -6,7 +6,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, Gemma3ForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoProcessor,
+    DynamicCache,
+    Gemma3ForCausalLM,
+    PreTrainedTokenizerBase,
+)
 
 import hf_swa
 from eval import architectures, pages
@@ -79,6 +86,7 @@ def save_qwen_3_5(folder):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     whole = Qwen3_5ForConditionalGeneration(AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision))
     whole.save_pretrained(folder)
+    tokenizer._set_processor_class("Qwen3VLProcessor")
     tokenizer.save_pretrained(folder)
     return whole
 
@@ -90,6 +98,7 @@ def test_the_text_model_of_a_checkpoint_that_also_reads_images_says_what_it_lack
     with pytest.warns(UserWarning, match="lacks its vision tower"):
         hf_swa.train(tmp_path / "whole", out=tmp_path / "out", window=4, steps=0)
     reference = Reference(AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), 4, 4)
+    assert isinstance(AutoProcessor.from_pretrained(tmp_path / "out"), PreTrainedTokenizerBase)
     hf_swa.load(tmp_path / "out").save_pretrained(tmp_path / "again")
     hf_swa.publish(tmp_path / "again", "me/text")
     close(hf_swa.load("me/text")(ids).logits[0], reference.logits(ids[0]))

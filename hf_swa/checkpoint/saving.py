@@ -51,14 +51,21 @@ def save_pretrained(
 
 @contextlib.contextmanager
 def _own_names(model: Any) -> Iterator[None]:
-    """Transformers would undo the `key_mapping` that the model was loaded with, under a config that knows none."""
+    """Transformers undoes every conversion of the load. A `key_mapping` must stay done, as no config records it."""
     used = getattr(model, "_weight_conversions", None)
     if not used:
         yield
         return
     own = get_model_conversion_mapping(model, hf_quantizer=getattr(model, "hf_quantizer", None))
     known = [each.source_patterns for each in own]
-    model._weight_conversions = [x for x in used if type(x) is not WeightRenaming or x.source_patterns in known]
+
+    def is_undone(conversion: Any) -> bool:
+        if type(conversion) is WeightRenaming:
+            return conversion.source_patterns in known
+        # Reading bitsandbytes weights has no inverse, and needs none.
+        return not any(type(step).__name__.startswith("Bnb") for step in getattr(conversion, "operations", ()))
+
+    model._weight_conversions = list(filter(is_undone, used))
     try:
         yield
     finally:

@@ -104,6 +104,8 @@ class Source:
             return None
         if tokenizer.vocab_size > (most := self.config.get_text_config().vocab_size):
             raise InputError(f"the tokenizer of {self.path} has more tokens than the model's {most}")
+        tokenizer._processor_class = None  # or AutoProcessor looks for an image processor beside the text model
+        tokenizer.init_kwargs.pop("processor_class", None)
         return tokenizer
 
     def folder(self) -> Path:
