@@ -139,7 +139,7 @@ def test_questions_as_users_save_them(name, content, tmp_path):
     ("content", "message"),
     [
         ("", "empty"),
-        ("text,question\na,b", "no column 'answer'"),
+        ("text,question\na,b", "no answer; its columns are"),
         ("text,question,answer\na,,c", "row 1 .* no question"),
     ],
 )

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..data.corpus import prose
-from ..data.prompts import encode
+from ..data.prompts import encode, is_chat_model
+from ..data.tally import say
 from ..data.tasks import PEOPLE, TASKS, USER_TASKS, Case, Design, whole_words
 from ..errors import InputError
 from ..evaluation.grid import Grid
@@ -39,15 +40,19 @@ class Exam:
         job.check_length("the longest of lengths", self.longest, context)
         self.design = design_of(options, tokenizer, job.start.window, job.cases)
         self.tasks = task_names(options, self.design, job.command)
-        self.chat = bool(tokenizer.chat_template) and options.apply_chat_template is not False
+        self.chat = is_chat_model(tokenizer) if options.apply_chat_template is None else options.apply_chat_template
         self.grid = Grid(tokenizer, self.design, self.chat, options.seed, self.lengths[0])
         if not self.grid.fits("multikey", self.lengths[0] if options.lengths else self.longest):
             raise InputError(f"a length of {self.lengths[0]} tokens is too short to hold a needle and its question")
         if self.tasks[0] in USER_TASKS and not self.grid.fits(self.tasks[0], self.longest):
             raise InputError(f"your {self.tasks[0]} cannot fit in {self.longest} tokens; give longer --lengths")
         held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
-        if job.data and held_out <= job.unaffected + 1:
-            raise InputError(f"the part of {options.data} that is held out for evaluation is shorter than the window")
+        self.on_data = held_out > job.unaffected + 1
+        if job.data and not self.on_data:
+            reason = f"{options.data} has only {held_out:,} held-out tokens that were not used in training"
+            if job.command != "convert":
+                raise InputError(f"{reason}, and the window takes {job.unaffected + 2:,}; evaluate on other text")
+            say(f"{reason}, so the evaluation uses the model's own samples.")
         if (options.stream_length or 0) > held_out:
             raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
         self.max_length = options.max_length or min(max(self.longest, 8192), context)
@@ -63,7 +68,7 @@ class Exam:
         options, design = self.job.options, self.design
         harness = {name: getattr(options, name) for name in (*HARNESS_OPTIONS, "task_metadata") if options.tasks}
         return harness | {
-            "text": "held-out text from --data" if self.job.data else OWN_SAMPLES,
+            "text": "held-out text from --data" if self.on_data else OWN_SAMPLES,
             "needle_tasks": self.tasks,
             "questions_in_file": len(design.documents) or None,
             "lengths": self.lengths,

@@ -2,20 +2,24 @@
 
 import hashlib
 import itertools
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from ..errors import InputError
-from .files import Data, Item
-from .prompts import MARK, encode
+from . import conversations
+from .files import Data
+from .layouts import COLUMNS, Item, Unusable, item_of
+from .prompts import encode
+from .seen import Seen
+from .split import split
+from .tally import Tally, counted, say
 
-MIN_TOKENS, MAX_TOKENS = 2**20, 2**29  # read at least this many if there are, and never more
-HELD_OUT = MIN_TOKENS // 4
+MIN_TOKENS, MAX_TOKENS = 2**20, 2**29  # to train on: at least this many if there are, and never more
+HELD_OUT = 2**18
 PIECE = 100_000  # characters tokenised at once
+MOST_UNUSABLE = 10_000  # more rows than this, and than are usable, end the reading at once
 
 
 class Document(NamedTuple):
@@ -33,83 +37,112 @@ class Corpus(NamedTuple):
             digest.update(document.ids.tobytes() + b"end.")
         return digest.hexdigest()
 
+    def seen(self) -> Seen:
+        """The record of what is offered for training."""
+        return Seen.of(document.ids for document in self.train)
+
+    def without(self, seen: Seen) -> "Corpus":
+        """With the passages in `seen` taken out of the held-out text."""
+        kept = [Document(rest) for ids, _ in self.held_out if len(rest := ids[~seen.covers(ids)])]
+        if lost := _tokens(self.held_out) - _tokens(kept):
+            say(f"Left out {lost:,} of {_tokens(self.held_out):,} held-out tokens, which repeat text used in training.")
+        return self._replace(held_out=kept) if lost else self
+
+
+def _tokens(documents: list[Document]) -> int:
+    return sum(len(document.ids) for document in documents)
+
 
 def prose(documents: list[Document], tokenizer: Any) -> np.ndarray:
     """The documents as one running text without special tokens, to hide facts in."""
     gap = np.array(encode(tokenizer, "\n\n"), dtype=np.int32)
-    text = np.concatenate([part for document in documents for part in (document.ids, gap)])
+    text = np.concatenate([gap[:0], *(part for document in documents for part in (document.ids, gap))])
     return text[~np.isin(text, list(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}))]
 
 
-def read_corpus(data: Data, tokenizer: Any, unaffected: int, tokens: int, hold_out: bool, chat: bool = False) -> Corpus:
-    """Read about `tokens` tokens. `unaffected` is window + sinks; `chat` insists on conversations."""
-    budget = min(max(tokens + HELD_OUT, MIN_TOKENS), MAX_TOKENS)
-    documents, total = [], 0
-    for item in data.items(8 * budget, ("messages", "text") if chat else ("text", "messages")):
-        if chat and isinstance(item, str) and item.strip():
-            raise InputError(f"the chat objective needs a column of messages, and {data.name} holds plain text")
-        if document := _tokenize(item, tokenizer, budget - total):
-            documents.append(document)
-            if (total := total + len(document.ids)) >= budget:
-                break
-    if not documents:
-        raise InputError(f"{data.name} is empty: it holds no text")
-    if (longest := max(len(document.ids) for document in documents)) <= unaffected:
+def read_corpus(
+    data: Data, tokenizer: Any, unaffected: int, tokens: int, evaluates: bool, chat: bool = False
+) -> Corpus:
+    """Read about `tokens` tokens to train on, and print what was read.
+
+    `unaffected` is window + sinks. `evaluates` insists on enough to hold out, and `chat` on conversations.
+    """
+    budget, reading = min(max(tokens, MIN_TOKENS), MAX_TOKENS), _Reading(data, tokenizer, chat)
+    held_items, train_items = split(reading.items(8 * (budget + MIN_TOKENS)), reading.tally)
+    held_out, train = reading.documents(held_items, HELD_OUT), reading.documents(train_items, budget)
+    reading.check_usable(0)
+    every, tally = held_out + train, reading.tally
+    if not every:
+        raise InputError(f"{data.name} is empty: it holds no text{tally.details()}")
+    if chat and all(document.replies is None for document in train):
+        raise InputError(f"the chat objective needs a column of messages, and {data.name} holds plain text")
+    if (longest := max(len(document.ids) for document in every)) <= unaffected:
         raise InputError(
             f"every sample in {data.name} is shorter than the window (the longest has {longest} tokens, and window + "
             f"sinks is {unaffected}), so there is nothing to learn or measure"
         )
-    if not hold_out:
-        return Corpus(documents, [])
-    if total < (needed := 4 * (unaffected + 2)):
+    if evaluates and (total := _tokens(every)) < (needed := 4 * (unaffected + 2)):
         raise InputError(f"{data.name} has only {total} tokens; holding a quarter out for evaluation takes {needed}")
-    return _split(documents, min(total // 4, HELD_OUT), data.name)
-
-
-def _split(documents: list[Document], count: int, name: str) -> Corpus:
-    """Hold out the first `count` tokens, cutting a text but not a conversation."""
-    ends = np.cumsum([len(document.ids) for document in documents])
-    last = int(np.searchsorted(ends, count))
-    held_out, train, (ids, replies) = documents[: last + 1], documents[last + 1 :], documents[last]
-    if replies is None and (extra := ends[last] - count):
-        held_out[-1], train = Document(ids[:-extra]), [Document(ids[-extra:]), *train]
-    if not train:
-        raise InputError(f"{name} has too few conversations to hold some out for evaluation")
+    if not train or (evaluates and not held_out):
+        raise InputError(f"{data.name} has too few different conversations to hold some out for evaluation")
+    stopped = "\n  Reading stopped there: this run can use no more." * (_tokens(train) >= budget)
+    parts = f"\n  To train on: {_about(train)}\n  Held out: {_about(held_out)}"
+    say(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
     return Corpus(train, held_out)
 
 
-def _tokenize(item: Item, tokenizer: Any, most: int) -> Document | None:
-    if not isinstance(item, str):
-        return _conversation(item, tokenizer)
-    text = item.replace("\r\n", "\n").strip()
-
-    def tokens() -> Iterator[int]:
-        for at in range(0, len(text), PIECE):
-            yield from encode(tokenizer, text[at : at + PIECE])
-
-    return Document(np.fromiter(itertools.islice(tokens(), most), np.int32)) if text else None
+def _about(documents: list[Document]) -> str:
+    chats = sum(document.replies is not None for document in documents)
+    kinds = [counted(n, noun) for n, noun in ((len(documents) - chats, "text"), (chats, "conversation")) if n]
+    return f"{' and '.join(kinds)}, {counted(_tokens(documents), 'token')}" if kinds else "nothing"
 
 
-def _conversation(messages: list[dict[str, Any]], tokenizer: Any) -> Document:
-    """Few chat templates say which tokens are replies, so mark the end of each and match it backwards from there."""
-    if not tokenizer.chat_template:
-        raise InputError("the data holds chat messages, and this model's tokenizer has no chat template")
-    turns = [
-        (m["role"].strip().lower(), m["content"].replace("\r\n", "\n").replace(MARK, "").strip()) for m in messages
-    ]
-    marked = [{"role": role, "content": content + MARK * (role == "assistant")} for role, content in turns]
-    try:
-        parts = tokenizer.apply_chat_template(marked, tokenize=False).split(MARK)
-    except jinja2.TemplateError as error:
-        raise InputError(f"the chat template refuses a conversation in the data: {error}") from error
-    encoded = tokenizer("".join(parts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, (starts, stops) = np.array(encoded.input_ids, dtype=np.int32), np.array(encoded.offset_mapping).T
-    replies, end = np.zeros(len(ids), dtype=bool), 0
-    for part, reply in zip(parts[:-1], [content for role, content in turns if role == "assistant"], strict=True):
-        end += len(part)
-        start = end - len(os.path.commonprefix([part[::-1], reply[::-1]]))
-        replies |= (stops > start) & (starts < end)
-        after = (starts >= end).nonzero()[0][:2]  # up to the token that ends the turn
-        closing = [index for index in after if int(ids[index]) in tokenizer.added_tokens_decoder]
-        replies[after[after <= closing[0]] if closing else after[:1]] = True
-    return Document(ids, replies)
+class _Reading:
+    """Turns rows into documents, and counts those that it cannot."""
+
+    def __init__(self, data: Data, tokenizer: Any, chat: bool) -> None:
+        self.data, self.tokenizer, self.chat = data, tokenizer, chat
+        self.tally, self.empty, self.unusable = Tally(), 0, 0
+
+    def items(self, max_characters: int) -> Iterator[Item]:
+        for row in self.data.rows([self.data.column] if self.data.column else COLUMNS, max_characters, self.tally):
+            try:
+                if item := item_of(row, self.data.column, self.chat):
+                    yield item
+                else:
+                    self.empty += 1
+                    self.tally.note("row", "left out: empty", row.where)
+            except Unusable as reason:
+                self._leave_out(row.where, reason)
+
+    def documents(self, items: Iterable[Item], budget: int) -> list[Document]:
+        """Up to `budget` tokens, cutting a text but not a conversation."""
+        documents, start = [], iter(items)
+        for item in start:
+            try:
+                documents.append(self._document(item, budget))
+            except Unusable as reason:
+                self._leave_out(item.where, reason)
+            else:
+                if (budget := budget - len(documents[-1].ids)) <= 0:
+                    break
+        for item in start if isinstance(items, list) else ():
+            self.tally.note("row", "held out, and more than the evaluation can use", item.where)
+        return [document for document in documents if len(document.ids)]
+
+    def _document(self, item: Item, most: int) -> Document:
+        if item.messages and self.tokenizer.chat_template:
+            return Document(*conversations.tokenize(item, self.tokenizer, self.chat, self.tally))
+        if item.messages and (self.chat or not item.is_pair):
+            raise Unusable("chat messages, and this model's tokenizer has no chat template")
+        pieces = (encode(self.tokenizer, item.text[at : at + PIECE], not at) for at in range(0, len(item.text), PIECE))
+        return Document(np.fromiter(itertools.islice(itertools.chain.from_iterable(pieces), most), np.int32))
+
+    def _leave_out(self, where: str, reason: Unusable) -> None:
+        self.unusable += 1
+        self.tally.note("row", f"left out: {reason.args[0]}", ", ".join([where, *reason.args[1:]]))
+        self.check_usable(MOST_UNUSABLE)
+
+    def check_usable(self, allowed: int) -> None:
+        if self.unusable > max(allowed, self.tally.rows - self.empty - self.unusable):
+            raise InputError(f"most rows of {self.data.name} cannot be used:{self.tally.details()}")

@@ -74,7 +74,7 @@ class Haystack:
             return self.encode(f" {ask.stem}")
         if not (self.frame.closing or ask.needs_question):
             return self.encode(f"\n\n{ask.stem}")
-        stem = ask.stem if self.frame.closing else f" {ask.stem}"
+        stem = (self.frame.lead if self.frame.closing else " ") + ask.stem
         return self.encode(f"\n\n{ask.question}") + self.frame.closing + self.encode(stem)
 
     def answer(self, ask: Ask) -> tuple[list[int], list[range]]:

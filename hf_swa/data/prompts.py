@@ -1,13 +1,47 @@
 """Turning pieces of text into token ids, so that lengths and places are exact."""
 
+import datetime
+import functools
+import os
 from typing import Any, NamedTuple
 
-MARK = "\ue000"  # a private-use character, which no template contains
+MARK = "\ue000"  # a private-use character, which no template contains and no token joins
+# Some templates print today's date, and the same command must read the same tokens on any day.
+TEMPLATE_OPTIONS = {"strftime_now": lambda form: datetime.datetime(2025, 1, 1).strftime(form)}
 
 
-def encode(tokenizer: Any, text: str) -> list[int]:
-    """Plain text: nothing is added, and text that spells a special token stays text."""
-    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+def encode(tokenizer: Any, text: str, opens: bool = False) -> list[int]:
+    """Plain text, as it is tokenised within a longer one unless it `opens` a document.
+
+    Nothing is added, and text that spells a special token stays text.
+    """
+    if opens or not (anchor := _anchor(tokenizer)):
+        return _as_is(tokenizer, text)
+    return _as_is(tokenizer, MARK + text)[len(anchor) :]
+
+
+def _as_is(tokenizer: Any, text: str) -> list[int]:
+    # The back end of mistral_common never reads special tokens from text, and refuses the option.
+    options = {} if getattr(tokenizer, "backend", None) == "mistral_common" else {"split_special_tokens": True}
+    return tokenizer(text, add_special_tokens=False, verbose=False, **options).input_ids
+
+
+@functools.lru_cache(4)
+def _anchor(tokenizer: Any) -> list[int]:
+    """For a tokenizer that puts a space before every text, the tokens of a mark that takes that space."""
+    anchor, both = _as_is(tokenizer, MARK), _as_is(tokenizer, f"{MARK}a")
+    return anchor if both[: len(anchor)] == anchor and both[len(anchor) :] != _as_is(tokenizer, "a") else []
+
+
+def render(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
+    return tokenizer.apply_chat_template(messages, tokenize=False, **TEMPLATE_OPTIONS, **options)
+
+
+def is_chat_model(tokenizer: Any) -> bool:
+    """Qwen's base models come with a chat template too, but do not stop at the token that ends its turns."""
+    if not tokenizer.chat_template:
+        return False
+    return "<|im_end|>" not in tokenizer.get_chat_template() or tokenizer.eos_token != "<|endoftext|>"
 
 
 class Sample(NamedTuple):
@@ -24,6 +58,7 @@ class Frame(NamedTuple):
 
     opening: list[int]
     closing: list[int]
+    lead: str = ""  # what a reply begins with, before its first word
 
     @classmethod
     def plain(cls, tokenizer: Any) -> "Frame":
@@ -34,11 +69,18 @@ class Frame(NamedTuple):
     @classmethod
     def chat(cls, tokenizer: Any) -> "Frame":
         """One user turn, up to where the reply begins."""
-        messages = [{"role": "user", "content": MARK}]
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-        return cls(*(tokenizer(part, add_special_tokens=False).input_ids for part in text.split(MARK, 1)))
+
+        def tokens(*texts: str) -> list[int]:
+            messages = [
+                {"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=False)
+            ]
+            text = render(tokenizer, messages, add_generation_prompt=len(texts) == 1, enable_thinking=False)
+            return tokenizer(text, add_special_tokens=False).input_ids
+
+        one, other = tokens("1"), tokens("2")
+        opening, closing = os.path.commonprefix([one, other]), os.path.commonprefix([one[::-1], other[::-1]])
+        spaced = one + encode(tokenizer, " The")
+        return cls(list(opening), list(closing)[::-1], " " * (tokens("1", "The")[: len(spaced)] == spaced))
 
 
 def insert(filler: list[int], pieces: list[tuple[int, list[int]]]) -> tuple[list[int], list[int]]:

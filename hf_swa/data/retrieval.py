@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .prompts import Frame, Sample, encode, insert
+from .prompts import Frame, Sample, encode, insert, is_chat_model
 
 WORDS = (
     "amber anchor apple badger basket birch bottle button candle canyon carpet cedar cherry copper cotton dragon "
@@ -68,7 +68,7 @@ class RetrievalSamples:
         self.tokenizer, self.text, self.seed, self.invented = tokenizer, text, seed, invented
         self.length, self.window, self.reach = length, window, reach
         self.commonest = set(np.bincount(text).argsort(kind="stable")[-COMMONEST:].tolist())
-        self.frames = [Frame.plain(tokenizer)] * 2 + ([Frame.chat(tokenizer)] if tokenizer.chat_template else [])
+        self.frames = [Frame.plain(tokenizer)] * 2 + ([Frame.chat(tokenizer)] if is_chat_model(tokenizer) else [])
 
     def __getitem__(self, index: int) -> Sample:
         rng = random.Random(f"retrieval {self.seed} {index}")

@@ -1,0 +1,66 @@
+"""A conversation as tokens under the model's chat template, and which of them the assistant wrote."""
+
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from .layouts import Item, Message, Unusable, as_json
+from .prompts import MARK, render
+from .tally import Tally
+
+
+def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens, and a flag for each. Without `marks_replies`, which takes longer, no flag is set."""
+    assert item.messages
+    try:
+        messages, tools = _with_tools_shown(item, tokenizer, tally)
+        text = render(tokenizer, messages, tools=tools)
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant" and marks_replies]
+        blank = {"role": "assistant", "content": MARK}
+        probes = (render(tokenizer, [*messages[:at], blank, *messages[at + 1 :]], tools=tools) for at in turns)
+        spans = [_difference(text, probe) for probe in probes]
+    except (jinja2.TemplateError, TypeError) as error:
+        raise Unusable("refused by the chat template", str(error)) from error
+    if any(message["content"][-20:].rpartition("think>")[2].strip() not in text for message in messages):
+        tally.note("row", "with a message that the chat template does not show", item.where)
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ids, (starts, stops) = np.array(encoded.input_ids, dtype=np.int32), np.reshape(encoded.offset_mapping, (-1, 2)).T
+    replies, added = np.zeros(len(ids), dtype=bool), tokenizer.added_tokens_decoder if spans else {}
+    for start, end in spans:
+        replies |= (stops > start) & (starts < end)
+        after = (starts >= end).nonzero()[0][:2]  # up to the token that ends the turn
+        closing = [index for index in after if int(ids[index]) in added]
+        replies[after[after <= closing[0]] if closing else after[:1]] = True
+    return ids, replies
+
+
+def _difference(text: str, other: str) -> tuple[int, int]:
+    """Few chat templates say which part is a reply, so see what changes when that reply does."""
+    a, b = (np.frombuffer(x.encode("utf-32-le"), np.uint32) for x in (text, other))
+    size = min(len(a), len(b))
+    start, back = (int(np.append(x[:size] != y[:size], True).argmax()) for x, y in ((a, b), (a[::-1], b[::-1])))
+    return start, len(a) - min(back, size - start)
+
+
+def _with_tools_shown(item: Item, tokenizer: Any, tally: Tally) -> tuple[list[Message], list[Any] | None]:
+    """Under a template that knows no tools, they and their calls go into the messages as JSON."""
+    messages, tools, template = item.messages or [], item.tools, tokenizer.get_chat_template(tools=item.tools)
+    if "tool_calls" not in template and any("tool_calls" in m or m["role"] == "tool" for m in messages):
+        tally.note(
+            "row", "with tool calls as JSON in the text, since the chat template has no place for them", item.where
+        )
+        messages = [
+            {
+                "role": "user" if m["role"] == "tool" else m["role"],
+                "content": "\n".join(
+                    [m["content"], *(as_json(x["function"]) for x in m.get("tool_calls", []))]
+                ).strip(),
+            }
+            for m in messages
+        ]
+    if tools and "tools" not in template:
+        tally.note("row", "with tools as JSON in the text, since the chat template has no place for them", item.where)
+        first = messages[0] | {"content": f"{as_json(tools)}\n\n{messages[0]['content']}".strip()}
+        messages, tools = [first, *messages[1:]], None
+    return messages, tools

@@ -1,0 +1,69 @@
+"""A compact record of the text that a model was trained on, and finding that text again."""
+
+import base64
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..errors import InputError
+from ..pattern import check_format
+
+FORMAT_VERSION = 1
+SPAN = 64
+_WEIGHTS = np.cumprod(np.full(SPAN, 0x9E3779B97F4A7C15, dtype=np.uint64))
+
+
+def _hashes(ids: np.ndarray, step: int) -> np.ndarray:
+    """Of the runs of `SPAN` tokens that start every `step` tokens, or of the whole of a shorter document."""
+    width = min(SPAN, len(ids))
+    return sliding_window_view(ids.astype(np.uint64) + np.uint64(1), width)[::step] @ _WEIGHTS[:width]
+
+
+class Seen:
+    """A hash for each block of `SPAN` tokens. Any run of twice as many holds a whole block, wherever it turns up."""
+
+    def __init__(self, *hashes: np.ndarray) -> None:
+        self.hashes = np.unique(np.concatenate([np.empty(0, np.uint64), *hashes]))
+
+    @classmethod
+    def of(cls, documents: Iterable[np.ndarray]) -> "Seen":
+        return cls(*(_hashes(part, SPAN) for ids in documents if len(ids) for part in (ids, ids[-SPAN:])))
+
+    def __or__(self, other: "Seen") -> "Seen":
+        return Seen(self.hashes, other.hashes)
+
+    def covers(self, ids: np.ndarray) -> np.ndarray:
+        """A flag for each token in a known block, or so near one that it may belong to the same passage."""
+        flags = np.zeros(len(ids), dtype=bool)
+        if len(ids) and len(self.hashes):
+            runs = _hashes(ids, 1)
+            nearest = self.hashes[np.searchsorted(self.hashes, runs).clip(max=len(self.hashes) - 1)]
+            for start in (nearest == runs).nonzero()[0]:
+                flags[max(start - SPAN + 1, 0) : start + 2 * SPAN - 1] = True
+        return flags
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "hashes": base64.b64encode(self.hashes.astype("<u8").tobytes()).decode(),
+        }
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Seen":
+        check_format("record of trained text", data, FORMAT_VERSION, {"hashes"})
+        try:
+            return cls(np.frombuffer(base64.b64decode(data["hashes"], validate=True), "<u8"))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the record of trained text is damaged: {error}") from error
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Seen":
+        try:
+            return cls.from_dict(json.loads(Path(path).read_bytes()))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error}") from error
