@@ -4,7 +4,7 @@ from typing import Any
 
 from ..data.corpus import prose
 from ..data.prompts import encode, is_chat_model
-from ..data.tally import say
+from ..data.tally import tell
 from ..data.tasks import PEOPLE, TASKS, USER_TASKS, Case, Design, whole_words
 from ..errors import InputError
 from ..evaluation.grid import Grid
@@ -52,7 +52,7 @@ class Exam:
             reason = f"{options.data} has only {held_out:,} held-out tokens that were not used in training"
             if job.command != "convert":
                 raise InputError(f"{reason}, and the window takes {job.unaffected + 2:,}; evaluate on other text")
-            say(f"{reason}, so the evaluation uses the model's own samples.")
+            tell(f"{reason}, so the evaluation uses the model's own samples.")
         if (options.stream_length or 0) > held_out:
             raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
         self.max_length = options.max_length or min(max(self.longest, 8192), context)

@@ -14,7 +14,7 @@ from .layouts import COLUMNS, Item, Unusable, item_of
 from .prompts import encode
 from .seen import Seen
 from .split import split
-from .tally import Tally, counted, say
+from .tally import Tally, counted, tell
 
 MIN_TOKENS, MAX_TOKENS = 2**20, 2**29  # to train on: at least this many if there are, and never more
 HELD_OUT = 2**18
@@ -45,7 +45,9 @@ class Corpus(NamedTuple):
         """With the passages in `seen` taken out of the held-out text."""
         kept = [Document(rest) for ids, _ in self.held_out if len(rest := ids[~seen.covers(ids)])]
         if lost := _tokens(self.held_out) - _tokens(kept):
-            say(f"Left out {lost:,} of {_tokens(self.held_out):,} held-out tokens, which repeat text used in training.")
+            tell(
+                f"Left out {lost:,} of {_tokens(self.held_out):,} held-out tokens, which repeat text used in training."
+            )
         return self._replace(held_out=kept) if lost else self
 
 
@@ -87,8 +89,14 @@ def read_corpus(
         raise InputError(f"{data.name} has too few different conversations to hold some out for evaluation")
     stopped = "\n  Reading stopped there: this run can use no more." * (_tokens(train) >= budget)
     parts = f"\n  To train on: {_about(train)}\n  Held out: {_about(held_out)}"
-    say(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
+    tell(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
     return Corpus(train, held_out)
+
+
+def documents_in_order(data: Data, tokenizer: Any, tokens: int, chat: bool) -> list[Document]:
+    """The first `tokens` tokens, before any split. Output folders of format 1 identify their data by these."""
+    reading = _Reading(data, tokenizer, chat)
+    return reading.documents(reading.items(8 * tokens), tokens)
 
 
 def _about(documents: list[Document]) -> str:

@@ -3,11 +3,11 @@
 import datetime
 import functools
 import os
+import re
 from typing import Any, NamedTuple
 
 MARK = "\ue000"  # a private-use character, which no template contains and no token joins
-# Some templates print today's date, and the same command must read the same tokens on any day.
-TEMPLATE_OPTIONS = {"strftime_now": lambda form: datetime.datetime(2025, 1, 1).strftime(form)}
+DATE = datetime.datetime(2025, 1, 1)
 
 
 def encode(tokenizer: Any, text: str, opens: bool = False) -> list[int]:
@@ -33,8 +33,15 @@ def _anchor(tokenizer: Any) -> list[int]:
     return anchor if both[: len(anchor)] == anchor and both[len(anchor) :] != _as_is(tokenizer, "a") else []
 
 
-def render(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
-    return tokenizer.apply_chat_template(messages, tokenize=False, **TEMPLATE_OPTIONS, **options)
+def undated_template(tokenizer: Any, tools: list[Any] | None = None) -> str:
+    """Some templates print today's date, and the same command must read the same tokens on any day."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(DATE.strftime(found[2])), tokenizer.get_chat_template(tools=tools))
+
+
+def render(tokenizer: Any, messages: list[dict[str, Any]], tools: list[Any] | None = None, **options: Any) -> str:
+    template = undated_template(tokenizer, tools)
+    return tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False, **options)
 
 
 def is_chat_model(tokenizer: Any) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from ..errors import InputError
 from .files import Data, Row, is_blank
 from .layouts import clean
-from .tally import Tally, counted, say
+from .tally import Tally, counted, tell
 from .tasks import Case
 
 MOST_CASES, MOST_CHARACTERS = 100_000, 2**30
@@ -23,7 +23,7 @@ def read_cases(path: str) -> list[Case]:
             raise InputError(f"{path} has more than {MOST_CASES:,} questions or {MOST_CHARACTERS:,} characters")
     if not cases:
         raise InputError(f"{path} is empty: it holds no questions{tally.details()}")
-    say(f"{tally.heading(path)}: {counted(len(cases), 'question')}.{tally.details()}")
+    tell(f"{tally.heading(path)}: {counted(len(cases), 'question')}.{tally.details()}")
     return cases
 
 

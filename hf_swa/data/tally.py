@@ -1,18 +1,19 @@
 """Counting what was read and what was left out, to tell the user."""
 
 import os
-import sys
 from collections import Counter
+
+from ..progress import say
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def say(text: str) -> None:
+def tell(text: str) -> None:
     """Once, however many processes there are. Control characters in users' names never reach the terminal."""
     if os.environ.get("RANK", "0") == "0":
-        print("".join(c if c.isprintable() or c == "\n" else " " for c in text), file=sys.stderr)
+        say("".join(c if c.isprintable() or c == "\n" else " " for c in text))
 
 
 class Tally:
