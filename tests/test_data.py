@@ -4,21 +4,24 @@ import gzip
 import itertools
 import json
 import random
+import re
 from importlib.resources import files
 
 import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_swa.commands.recipes import read_recipe
 from hf_swa.data import retrieval, tasks
 from hf_swa.data.corpus import Corpus, Document, read_corpus
 from hf_swa.data.files import Data
 from hf_swa.data.layouts import Item
 from hf_swa.data.packing import PackedSamples
-from hf_swa.data.prompts import encode
+from hf_swa.data.prompts import Frame, encode
 from hf_swa.data.seen import SPAN, Seen
 from hf_swa.data.split import split
 from hf_swa.data.tally import Tally
@@ -185,6 +188,18 @@ def test_tools_and_their_calls_are_trained_on(template, tmp_path):
         assert tokenizer.decode(ids) == tokenizer.apply_chat_template(clean, tools=TOOLS, tokenize=False)
 
 
+def test_a_mistral_common_tokenizer(tmp_path):
+    pytest.importorskip("mistral_common")
+    tokenizer = transformers.MistralCommonBackend(str(files("mistral_common").joinpath("data/tekken_240911.json")))
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "abcdefghi", "function": CALL}]}
+    result = {"role": "tool", "content": "42", "tool_call_id": "abcdefghi"}
+    row = {"messages": [*turns("Hi", "Hello.", "Sum?"), call, result, *turns("", "Done.")[1:]], "tools": TOOLS}
+    [(ids, replies)] = read(write(tmp_path / "a.jsonl", [row]), chat=True, tokenizer=tokenizer).train
+    assert re.fullmatch(r"Hello.</s>\[TOOL_CALLS].*add.*</s>Done.</s>", tokenizer.decode(ids[replies].tolist()))
+    assert [tokenizer.decode(part) for part in Frame.chat(tokenizer)[:2]] == ["<s>[INST]", "[/INST]"]
+    assert tokenizer.bos_token_id not in encode(tokenizer, "<s>")
+
+
 def test_the_tokens_do_not_depend_on_the_date(tmp_path):
     tokenizer = with_template("llama3_2")
     [(ids, _)] = read(write(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}]), tokenizer=tokenizer).train
@@ -349,3 +364,24 @@ def test_the_grid_shares_no_wording_or_kind_of_value_with_training():
     words = {word.strip(".~") for i in range(100) for word in TOKENIZER.decode(samples[i].input_ids).split()}
     assert not words & {"gate", "number", *tasks.PLACES}
     assert not any(word.isdecimal() and len(word) == 5 for word in words)
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BOMB,
+        BOMB.replace("[*", "{<<: [*").replace("]\n", "]}\n").replace("[x, x]}", "{x: 1}"),
+        "tasks: &a [*a]",
+        "[" * 9000,
+    ],
+    ids=["aliases", "merges", "a loop", "depth"],
+)
+def test_a_recipe_that_would_grow_without_bound_is_refused(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ValueError, match="aliases written out|nested over"):
+        read_recipe(tmp_path / "a.yaml")
+    (tmp_path / "a.yaml").write_text("window: &w 8\nlengths: [*w, 64]")
+    assert read_recipe(tmp_path / "a.yaml") == {"window": 8, "lengths": [8, 64]}

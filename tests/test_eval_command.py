@@ -14,9 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hf_swa
 from hf_swa import cli
 from hf_swa.data.tasks import TASKS
+from hf_swa.evaluation.harness import Harness
 from hf_swa.pattern import Rule
 
-from .models import tiny_tokenizer
+from .models import tiny, tiny_tokenizer
 from .test_commands import run
 
 ONE = {"samples": 2, "lengths": [96], "needle_tasks": "multikey"}
@@ -81,17 +82,21 @@ def test_fail_under_writes_the_report_and_sets_the_exit_code(saved_model, text_f
     assert "keeps 60.0% on multikey" in capsys.readouterr().err
 
 
-def test_results_of_format_1_open_whole(tmp_path):
-    path = Path(__file__).parent / "format_1/results.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_results_open_whole(version, tmp_path):
+    path = Path(__file__).parent / f"format_{version}/results.json"
     old, new = json.loads(path.read_text()), hf_swa.report(path, out=tmp_path)
 
     def holds(new, old):
-        if isinstance(old, dict):
-            return all(key == "format_version" or holds(new[key], value) for key, value in old.items())
+        if isinstance(old, dict):  # an interval of accuracy is never narrower than it was
+            return all(
+                key == "format_version" or (key == "margin" and new[key] >= value) or holds(new[key], value)
+                for key, value in old.items()
+            )
         return all(holds(*pair) for pair in zip(new, old, strict=True)) if isinstance(old, list) else new == old
 
     assert holds(new, old)
-    assert [record["sample"] for record in new["after"]["needle"]] == ([0] * 5 + [1] * 5) * 2
+    assert [record["sample"] for record in new["after"]["needle"]][:20] == ([0] * 5 + [1] * 5) * 2
     assert "data:image/png" in (tmp_path / "report.html").read_text()
     (tmp_path / "newer.json").write_text(json.dumps(new | {"format_version": 3}))
     with pytest.raises(ValueError, match="format version 3"):
@@ -153,6 +158,7 @@ def test_lm_eval_tasks_run_before_and_after(saved_model, text_file, tmp_path, ca
     assert short[0]["value"] == pytest.approx(short[1]["value"], rel=1e-4) and short[0]["stderr"] > 0
     assert long[0]["value"] != pytest.approx(long[1]["value"], rel=1e-3)
     printed = capsys.readouterr().out
+    assert long[0]["higher_is_better"] is False
     assert "Every sample of short fits in the window" in printed and "3 samples of cut were cut" in printed
     for wrong, message in (({"max_length": 18}, "generates up to 20"), ({"num_fewshot": 5}, "cannot build a prompt")):
         with pytest.raises(ValueError, match=message):
@@ -165,6 +171,19 @@ def test_lm_eval_tasks_run_before_and_after(saved_model, text_file, tmp_path, ca
         "short"
     ]
     assert (task["samples"], task["longer_than_window"]) == (2, 2)
+
+
+def test_lm_eval_turns_thinking_off_and_notices_changed_data(tmp_path, capsys):
+    write_task(tmp_path, "short", "a")
+    tokenizer = tiny_tokenizer(chat=True)
+    tokenizer.chat_template += "{% if enable_thinking is not false %}{{ '<think>' * 9 }}{% endif %}"
+    harness = Harness(["short"], tokenizer, str(tmp_path), {})
+    found = harness.run("short", tiny(vocab_size=len(tokenizer)), 200, 1, 50, apply_chat_template=True)
+    assert (found["short"]["samples"], found["short"]["longer_than_window"]) == (3, 0)
+    assert "\r" not in capsys.readouterr().err
+    digests = {harness.digest(), Harness(["short"], tokenizer, str(tmp_path), {}).digest()}
+    write_task(tmp_path, "short", "another")
+    assert len(digests) == 1 and Harness(["short"], tokenizer, str(tmp_path), {}).digest() not in digests
 
 
 def test_rulers_own_tasks(saved_model, text_file, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Scoring, perplexity, cost and statistics."""
 
 import math
+from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -11,12 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
 from hf_swa.data.haystack import Item, Question
+from hf_swa.data.prompts import encode
+from hf_swa.data.tasks import Design
 from hf_swa.evaluation.cost import cost
+from hf_swa.evaluation.grid import Grid
 from hf_swa.evaluation.perplexity import by_position, perplexity
 from hf_swa.evaluation.reading import Reader
-from hf_swa.evaluation.results import interval, summarize
-from hf_swa.evaluation.scoring import answer_logits, grade
-from hf_swa.evaluation.summary import shortfalls
+from hf_swa.evaluation.results import interval
+from hf_swa.evaluation.scoring import answer_logits, grade, score
 
 from .models import DEVICE, HYBRID, VOCAB, close, pair, stock, tiny, tiny_tokenizer, tokens
 
@@ -84,6 +88,46 @@ def test_a_number_in_reply_to_an_absent_fact_is_an_invention(reply, invented):
     assert records == [{"invented": invented}]
 
 
+class Parrot:
+    """A reader whose model, after any prompt, says `reply` and then has no more ideas."""
+
+    model = SimpleNamespace(config=MODELS["stock"].config)
+
+    def __init__(self, prompt, reply, done=()):
+        self.prompt, self.reply, self.done = prompt, reply, list(done)
+
+    def fork(self):
+        return Parrot(self.prompt, self.reply, self.done)
+
+    def read(self, ids, keep):
+        self.done += ids
+        script, ends = self.prompt + encode(TOKENIZER, self.reply), range(len(self.done) - keep + 1, len(self.done) + 1)
+        return logits_for(*(script[end : end + 1] if self.done[:end] == script[:end] else [0] for end in ends))
+
+
+@pytest.mark.parametrize(
+    ("task", "reply", "correct"),
+    [
+        ("multikey", " {0}.", [1]),
+        ("multikey", " **{0}**.", [1]),
+        ("multikey", ' "{0}"', [1]),
+        ("multikey", " **1**", [0]),
+        ("multiquery", " **{0}**, **{1}**", [1, 1]),
+        ("multiquery", " **{0}, {1}**", [1, 1]),
+        ("multiquery", " `{0}`, `1`", [1, 0]),
+    ],
+)
+def test_an_answer_in_bold_or_quotes_is_graded_by_what_it_says(task, reply, correct):
+    grid = Grid(TOKENIZER, Design((0.0, 1.0), 0, 2, None, 16, []), False, 0, 400)
+    question, *others = grid.questions(task, 400, 1, [9])
+    values = TOKENIZER.decode(question.answer).strip().split(", ")
+    records = score(Parrot(question.prompt, reply.format(*values)), TOKENIZER, [question])
+    assert [record["correct"] for _, record in records] == correct
+    assert [record["log_prob"] > -1 for _, record in records] == correct
+    for refusal in others[-1:]:
+        assert score(Parrot(refusal.prompt, reply.format(*values)), TOKENIZER, [refusal])[0][1] == {"invented": True}
+
+
 def test_perplexity_equals_the_models_own_loss():
     model, text = hf_swa.patch(tiny(initializer_range=0.1), window=4), tokens(1500).tolist()
     ids = torch.tensor([[1, *text[:700]], [1, *text[700:1400]]], device=DEVICE)
@@ -92,6 +136,7 @@ def test_perplexity_equals_the_models_own_loss():
         "value": pytest.approx(math.exp(model(ids, labels=labels).loss), rel=1e-4),
         "tokens": 1384,
         "length": 700,
+        "stretches": ANY,
     }
     points = by_position(Reader(model), TOKENIZER, text, 700)
     losses = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
@@ -115,33 +160,3 @@ def test_the_interval_is_students_over_texts():
     assert interval(records, lambda record: record["x"]) == pytest.approx(
         {"mean": (low + high) / 2, "margin": (high - low) / 2}, abs=1e-4
     )
-
-
-def results(before, after, threshold=0.9, control=0):
-    """Each side as its accuracies at 100, 200 and 300 tokens, beyond the window."""
-
-    def side(accuracies, pattern):
-        cells = [{"length": 100 * (i + 1), "correct": value} for i, value in enumerate(accuracies)]
-        records = [cell | {"task": "t", "sample": 0, "depth": 0, "distance": 8, "log_prob": 0} for cell in cells]
-        others = {"perplexity": {"value": 1}, "kv_bytes": 1, "control": [{"task": "t", "correct": control}]}
-        return {"name": "it", "needle": records, "pattern": pattern, **others}
-
-    data = {"before": side(before, None), "after": side(after, {"window": 8}), "variants": []}
-    data["settings"] = {"needle_tasks": ["t"], "threshold": threshold}
-    return data | {"summary": summarize(data)}
-
-
-@pytest.mark.parametrize(
-    ("data", "effective", "retained", "passes"),
-    [
-        (results([0.8, 0.72, 0.48], [0.8, 0.3, 0.8]), [200, 100], 0.95, True),
-        (results([0.9, 0.9, 0.8], [0.85, 0.45, 0], "ruler"), [200, None], 0.5, False),
-        (results([0, 0, 0], [0, 0, 0]), [None, None], None, False),
-        (results([0.5] * 3, [0.5] * 3, control=0.4), [None, None], None, False),
-    ],
-)
-def test_effective_context_and_retention(data, effective, retained, passes):
-    task = data["summary"]["tasks"]["t"]
-    assert [side["effective_context"] for side in (task["before"], *task["variants"])] == effective
-    assert data["summary"]["retained"] == pytest.approx(retained)
-    assert (not shortfalls(data, 0.9)) == passes

@@ -2,14 +2,17 @@
 
 import json
 import re
+import string
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from hf_swa.data.prompts import encode
+from hf_swa.data.prompts import encode, is_chat_model
 from hf_swa.data.questions import read_cases
 from hf_swa.data.tasks import TASKS, Case, Design
 from hf_swa.evaluation.grid import Grid
@@ -58,6 +61,42 @@ def test_a_needle_lies_at_its_depth_and_distance(length, seed):
     ends = [len(q.prompt) - q.items[0].distance for q in questions("needle", length + 100, seed=seed)]
     assert ends[0] == 1 + len(encode(TOKENIZER, f" {DESIGN.needle.document}"))
     assert [end - ends[0] for end in ends] == [round(depth * (ends[-1] - ends[0])) for depth in DEPTHS]
+
+
+def spaced_tokenizer(legacy):
+    """As Phi-3's and the older Mistral's, it puts a space before every text."""
+    vocab = ["<unk>", "<s>", "</s>", "▁", *string.printable.replace(" ", ""), "▁T", "▁,", "▁["]
+    merges = [("▁", last) for last in "T,["]
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, merges, unk_token="<unk>"))
+    if legacy:
+        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    core.decoder = decoders.Metaspace()
+    template = (
+        "{% for m in messages %}{{ '[I] ' + m.content + ' [/I]' if m.role == 'user' else ' ' + m.content }}{% endfor %}"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", chat_template=template)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_tokenizer_that_prefixes_a_space_gets_the_tokens_of_the_whole_text(legacy, chat):
+    tokenizer = spaced_tokenizer(legacy)
+    (question, _) = Grid(tokenizer, DESIGN, chat, 0, 600).questions("multiquery", 600, 0, encode(tokenizer, "~"))
+    text = tokenizer.decode(ids := question.prompt + question.answer)
+    assert "  " not in text.removeprefix("[I] ") and re.search(r"order, \d{5}(, \d{5}){4}$", text)
+    assert tokenizer(text).input_ids[-300:] == ids[-300:]
+    assert (" [/I] The gate numbers" in text) == chat
+
+
+def test_a_base_model_with_a_chat_template_is_no_chat_model():
+    tokenizer = tiny_tokenizer(chat=True)
+    assert is_chat_model(tokenizer) and not is_chat_model(tiny_tokenizer())
+    tokenizer.chat_template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    for eos, expected in (("<|im_end|>", True), ("<|endoftext|>", False)):
+        tokenizer.add_special_tokens({"eos_token": eos})
+        assert is_chat_model(tokenizer) == expected
 
 
 def test_needles_distractors_and_the_absent_fact():
@@ -127,12 +166,16 @@ def test_a_document_is_never_cut():
     ("name", "content"),
     [
         ("a.csv", '\ufeff\r\nContext, QUESTION ,Answer\r\n"It is 7,\r\nno more.",How many?,7\r\n\r\n,,\r\n'),
+        ("a.tsv", 'My questions\n\ntext\tquestion\tanswer\n"It is 7,\nno more."\tHow many?\t7\n'),
+        ("b.csv", 'sep=;\ntext;question;answer;\n"It is 7,\nno more.";How many?;7;\n;;;\n'),
+        ("a.json", '[{"document": "It is 7,\\nno more.", "question": "How many?", "answer": 7}]'),
         ("a.JSONL", '\n{"document": "It is 7,\\nno more.", "question": "How many?", "answer": 7}\r\n\r\n'),
     ],
 )
-def test_questions_as_users_save_them(name, content, tmp_path):
+def test_questions_as_users_save_them(name, content, tmp_path, capsys):
     (tmp_path / name).write_bytes(content.encode())
     assert read_cases(str(tmp_path / name)) == [Case("It is 7,\nno more.", "How many?", "7")]
+    assert ": 1 question." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..data.corpus import prose
-from ..data.prompts import encode, is_chat_model
+from ..data.prompts import encode, has_chat_format, is_chat_model
 from ..data.tally import tell
 from ..data.tasks import PEOPLE, TASKS, USER_TASKS, Case, Design, whole_words
 from ..errors import InputError
@@ -27,8 +27,10 @@ class Exam:
         vocabulary = tokenizer.get_vocab()
         if other := next((each for each in sources if each.tokenizer.get_vocab() != vocabulary), None):
             raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
-        if options.apply_chat_template and not tokenizer.chat_template:
+        if options.apply_chat_template and not has_chat_format(tokenizer):
             raise InputError(f"apply_chat_template needs a chat template, and {base.name} has none")
+        if options.apply_chat_template and options.tasks and not tokenizer.chat_template:
+            raise InputError("lm-eval needs a chat template as text, and a mistral_common tokenizer has none")
         context = min(source.context for source in sources)
         unit = max(job.start.window, 64)
         self.lengths = options.lengths or sorted({min(unit * times, context) for times in (2, 4, 8, 16)})

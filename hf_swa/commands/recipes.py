@@ -1,5 +1,6 @@
 """Recipes: YAML files whose keys are a command's options, and `model`."""
 
+import math
 import os
 from dataclasses import fields
 from pathlib import Path
@@ -12,6 +13,7 @@ from ..pattern import check_format
 from .options import Options, refuse_unknown
 
 FORMAT_VERSION = 1
+MOST_BYTES, DEEPEST = 2**17, 32
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel or checkout
 # A flag that sets the full heads one way replaces a recipe's other way.
@@ -26,12 +28,38 @@ def is_recipe(name: Any) -> bool:
     return str(name).lower().endswith((".yaml", ".yml")) or (str(name) in shipped() and not Path(name).exists())
 
 
+def _size(text: bytes) -> float:
+    """About its length with every alias written out, from the parser's events alone."""
+    sizes: dict[str | None, float] = {}
+    opened: list[tuple[str | None, float]] = []
+    total = 0.0
+    for event in yaml.parse(text):
+        if isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) + 1
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor], total = math.inf, total + 1  # endless, if it is named within itself
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        if len(opened) > DEEPEST:
+            raise yaml.YAMLError(f"it is nested over {DEEPEST} deep")
+        if total > MOST_BYTES:
+            break
+    return total
+
+
 def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     path = Path(name)
     if not path.is_file():
         refuse_unknown([str(name)], shipped(), "there is no recipe or file")
         path = FOLDER / f"{name}.yaml"
     try:
+        if path.stat().st_size > MOST_BYTES or _size(path.read_bytes()) > MOST_BYTES:
+            raise InputError(f"the recipe {name} is over {MOST_BYTES:,} bytes long, with its aliases written out")
         recipe = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise InputError(f"the recipe {name} is not valid YAML: {error}") from error

@@ -1,18 +1,20 @@
 """A conversation as tokens under the model's chat template, and which of them the assistant wrote."""
 
+import copy
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from .layouts import Item, Message, Unusable, as_json
-from .prompts import MARK, render
+from .prompts import MARK, chat_ids, is_mistral_common, render
 from .tally import Tally
 
 
 def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, and a flag for each. Without `marks_replies`, which takes longer, no flag is set."""
-    assert item.messages
+    if is_mistral_common(tokenizer):
+        return _with_mistral_common(item, tokenizer)
     try:
         messages, tools = _with_tools_shown(item, tokenizer, tally)
         text = render(tokenizer, messages, tools=tools)
@@ -32,6 +34,19 @@ def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> t
         after = (starts >= end).nonzero()[0][:2]  # up to the token that ends the turn
         closing = [index for index in after if int(ids[index]) in added]
         replies[after[after <= closing[0]] if closing else after[:1]] = True
+    return ids, replies
+
+
+def _with_mistral_common(item: Item, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A reply runs from the end of an instruction or of a tool's results to the next EOS token."""
+    try:
+        ids = np.array(chat_ids(tokenizer, copy.deepcopy(item.messages or []), item.tools), dtype=np.int32)
+    except Exception as error:  # mistral_common's own, and pydantic's
+        raise Unusable("refused by the chat template", str(error)) from error
+    openers = np.isin(ids, tokenizer.convert_tokens_to_ids(["[/INST]", "[/TOOL_RESULTS]"])).nonzero()[0]
+    replies = np.zeros(len(ids), dtype=bool)
+    for end in (ids == tokenizer.eos_token_id).nonzero()[0]:
+        replies[openers[openers < end].max(initial=0) + 1 : end + 1] = True
     return ids, replies
 
 

@@ -11,7 +11,7 @@ from ..errors import InputError
 from . import conversations
 from .files import Data
 from .layouts import COLUMNS, Item, Unusable, item_of
-from .prompts import encode
+from .prompts import encode, has_chat_format
 from .seen import Seen
 from .split import split
 from .tally import Tally, counted, tell
@@ -139,7 +139,7 @@ class _Reading:
         return [document for document in documents if len(document.ids)]
 
     def _document(self, item: Item, most: int) -> Document:
-        if item.messages and self.tokenizer.chat_template:
+        if item.messages and has_chat_format(self.tokenizer):
             return Document(*conversations.tokenize(item, self.tokenizer, self.chat, self.tally))
         if item.messages and (self.chat or not item.is_pair):
             raise Unusable("chat messages, and this model's tokenizer has no chat template")

@@ -1,11 +1,12 @@
 """Hiding facts in a text of an exact length, and asking for them."""
 
+import functools
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .prompts import Frame
+from .prompts import Frame, encode
 
 CONTROL_EVERY = 4
 WAY_OUT = ' If the text does not say, answer "unknown".'
@@ -46,6 +47,20 @@ class Question(NamedTuple):
     items: list[Item]
     rivals: list[tuple[int, int]]  # (place in the answer, token) that would begin another right item instead
 
+    def marked(self, tokenizer: Any, mark: str, each: bool) -> "Question":
+        """With a mark such as ** around `each` item of the answer, or around them all."""
+        spans = [item.tokens for item in self.items] or [range(len(self.answer))]
+        texts = [tokenizer.decode(self.answer[span.start : span.stop]).strip() for span in spans]
+        texts = [mark * (each or not index) + text for index, text in enumerate(texts)]
+        answer, places = _listed(functools.partial(encode, tokenizer), texts, mark * each + ",")
+        items = [item._replace(tokens=place) for item, place in zip(self.items, places, strict=False)]
+        # After one opening mark, any item may come first.
+        firsts = [encode(tokenizer, f" {mark}{text}") for text in texts[1:] if not each]
+        rivals = _rivals(answer, places[not each :]) + [
+            x for other in firsts for x in _parting(answer, places[0], other)
+        ]
+        return self._replace(answer=answer, items=items, rivals=rivals if self.rivals else [])
+
 
 class Text(NamedTuple):
     ids: list[int]
@@ -78,13 +93,7 @@ class Haystack:
         return self.encode(f"\n\n{ask.question}") + self.frame.closing + self.encode(stem)
 
     def answer(self, ask: Ask) -> tuple[list[int], list[range]]:
-        tokens: list[int] = []
-        places = []
-        for text, _ in ask.items:
-            tokens += self.encode(",") if tokens else []
-            places.append(range(len(tokens), len(tokens) + len(self.encode(f" {text}"))))
-            tokens += self.encode(f" {text}")
-        return tokens, places
+        return _listed(self.encode, [text for text, _ in ask.items], ",")
 
     def room(self, asks: Sequence[Ask]) -> int:
         """The tokens left for the text."""
@@ -182,11 +191,22 @@ class Haystack:
         return entries
 
 
+def _listed(encode: Callable[[str], list[int]], texts: list[str], separator: str) -> tuple[list[int], list[range]]:
+    """The tokens of a list, and the place of each item."""
+    tokens: list[int] = []
+    places = []
+    for text in texts:
+        tokens += encode(separator) if tokens else []
+        places.append(range(len(tokens), len(tokens) + len(item := encode(f" {text}"))))
+        tokens += item
+    return tokens, places
+
+
 def _rivals(answer: list[int], places: list[range]) -> list[tuple[int, int]]:
     """Where each later item parts from the current one."""
-    rivals = []
-    for index, place in enumerate(places):
-        for later in places[index + 1 :]:
-            parted = [(a, answer[b]) for a, b in zip(place, later, strict=False) if answer[a] != answer[b]]
-            rivals += parted[:1]
-    return rivals
+    pairs = itertools.combinations(places, 2)
+    return [rival for place, later in pairs for rival in _parting(answer, place, answer[later.start : later.stop])]
+
+
+def _parting(answer: list[int], place: range, other: list[int]) -> list[tuple[int, int]]:
+    return [(at, token) for at, token in zip(place, other, strict=False) if answer[at] != token][:1]

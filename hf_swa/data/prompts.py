@@ -20,9 +20,27 @@ def encode(tokenizer: Any, text: str, opens: bool = False) -> list[int]:
     return _as_is(tokenizer, MARK + text)[len(anchor) :]
 
 
+def is_mistral_common(tokenizer: Any) -> bool:
+    """That back end has code in place of a chat template, and never reads special tokens from text."""
+    return type(tokenizer).__name__ == "MistralCommonBackend"
+
+
+def has_chat_format(tokenizer: Any) -> bool:
+    return bool(tokenizer.chat_template) or is_mistral_common(tokenizer)
+
+
+def chat_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> list[int]:
+    """Up to the end of the assistant's last message, or else up to where its reply begins."""
+    replied = messages[-1]["role"] == "assistant"
+    if not is_mistral_common(tokenizer):
+        text = render(tokenizer, messages, tools, add_generation_prompt=not replied, enable_thinking=False)
+        return tokenizer(text, add_special_tokens=False).input_ids
+    ids = tokenizer.apply_chat_template(messages, tools=tools, continue_final_message=replied, return_dict=False)
+    return ids + [tokenizer.eos_token_id] * replied
+
+
 def _as_is(tokenizer: Any, text: str) -> list[int]:
-    # The back end of mistral_common never reads special tokens from text, and refuses the option.
-    options = {} if getattr(tokenizer, "backend", None) == "mistral_common" else {"split_special_tokens": True}
+    options = {} if is_mistral_common(tokenizer) else {"split_special_tokens": True}
     return tokenizer(text, add_special_tokens=False, verbose=False, **options).input_ids
 
 
@@ -45,7 +63,10 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], tools: list[Any] | No
 
 
 def is_chat_model(tokenizer: Any) -> bool:
-    """Qwen's base models come with a chat template too, but do not stop at the token that ends its turns."""
+    """Qwen's base models come with a chat template too, but do not stop at the token that ends its turns.
+
+    mistral_common formats chats for base models too, so it says nothing.
+    """
     if not tokenizer.chat_template:
         return False
     return "<|im_end|>" not in tokenizer.get_chat_template() or tokenizer.eos_token != "<|endoftext|>"
@@ -78,11 +99,8 @@ class Frame(NamedTuple):
         """One user turn, up to where the reply begins."""
 
         def tokens(*texts: str) -> list[int]:
-            messages = [
-                {"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=False)
-            ]
-            text = render(tokenizer, messages, add_generation_prompt=len(texts) == 1, enable_thinking=False)
-            return tokenizer(text, add_special_tokens=False).input_ids
+            turns = zip(("user", "assistant"), texts, strict=False)
+            return chat_ids(tokenizer, [{"role": role, "content": text} for role, text in turns])
 
         one, other = tokens("1"), tokens("2")
         opening, closing = os.path.commonprefix([one, other]), os.path.commonprefix([one[::-1], other[::-1]])

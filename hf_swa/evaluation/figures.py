@@ -10,8 +10,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from .results import Record, Results, average, beyond_window, change, paired, select
-from .summary import labels, missing, sides
+from .results import Record, Results, average, beyond_window, change, paired, select, sides, sign
+from .summary import labels, missing
 
 Cell = tuple[float, str] | str  # a value with its label, or the reason that there is none
 
@@ -45,7 +45,7 @@ def needle_maps(results: Results, task: str, index: int) -> bytes:
         def difference(length: int, depth: float | None) -> Cell:
             if (found := change(select(pairs, length=length, depth=depth), key)) is None:  # noqa: B023
                 return ""
-            clear = found["margin"] is not None and abs(found["mean"]) > found["margin"]
+            clear = bool(sign(found))
             return found["mean"] * factor, f"{found['mean'] * factor:+z.{digits}f}" + "*" * clear  # noqa: B023
 
         for axes, of, name in zip(row, (before, side), (names[0], names[index]), strict=False):

@@ -1,6 +1,10 @@
 """Running lm-eval tasks on a loaded model."""
 
+import contextlib
+import hashlib
+import io
 import random
+import sys
 import tempfile
 from typing import Any
 
@@ -10,7 +14,29 @@ from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
+from ..data.prompts import undated_template
 from ..errors import InputError
+
+
+class _WithoutBars(io.TextIOBase):
+    """A log, less the redrawn lines of progress bars."""
+
+    def __init__(self, log: Any) -> None:
+        self.log, self.in_bar = log, False
+
+    def write(self, text: str) -> int:
+        self.in_bar = text.startswith("\r") or (self.in_bar and not text.strip("\n\x1b[A"))
+        return len(text) if self.in_bar else self.log.write(text)
+
+
+def _quiet() -> contextlib.AbstractContextManager[Any]:
+    """lm-eval has no switch for its bars."""
+    return contextlib.nullcontext() if sys.stderr.isatty() else contextlib.redirect_stderr(_WithoutBars(sys.stderr))
+
+
+class _Wrapped(HFLM):
+    def _create_tokenizer(self, pretrained: Any, tokenizer: Any, **_: Any) -> None:
+        self.tokenizer = tokenizer  # lm-eval's own check refuses mistral_common's
 
 
 class Harness:
@@ -18,7 +44,7 @@ class Harness:
 
     def __init__(self, names: list[str], tokenizer: Any, include_path: str | None, metadata: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _quiet():
             tokenizer.save_pretrained(folder)  # RULER sizes its prompts with it, and would run a repository's code
             options = {"include_path": include_path, "metadata": {"tokenizer": folder, **metadata}}
             # Indexing lm-eval's own tasks takes seconds, so do without them if the user's folder has every name.
@@ -40,9 +66,22 @@ class Harness:
             raise InputError(f"cannot load the lm-eval task {name}: {error}") from error
         return [loaded["groups"][name]] if name in loaded["groups"] else list(loaded["tasks"].values())
 
+    def _each(self) -> list[tuple[str, Any]]:
+        return [pair for tasks in self.tasks.values() for pair in self.manager.load(tasks)["tasks"].items()]
+
+    def digest(self) -> str:
+        """Changes when a task's documents do, in any split."""
+        digest = hashlib.sha256()
+        for name, task in self._each():
+            for split, documents in sorted(task.dataset.items()):
+                digest.update(repr((name, str(split))).encode())
+                for document in documents:
+                    digest.update(repr(document).encode())
+        return digest.hexdigest()
+
     def check(self, max_length: int, num_fewshot: int | None) -> None:
         """Refuse now what lm-eval would stop at after the needle grid."""
-        for name, task in (pair for tasks in self.tasks.values() for pair in self.manager.load(tasks)["tasks"].items()):
+        for name, task in self._each():
             if getattr(task, "UNSAFE_CODE", False):
                 raise InputError(f"{name} runs generated code; run it with lm_eval itself, which asks for consent")
             if (
@@ -63,16 +102,26 @@ class Harness:
     ) -> dict[str, Any]:
         """The metrics of each task under `name`, and how many samples were longer than `unaffected`, or were cut."""
         has_prefix = self.tokenizer.bos_token_id is not None or self.tokenizer.eos_token_id is not None
-        wrapped = HFLM(
+        wrapped = _Wrapped(
             model,
             tokenizer=self.tokenizer,
             max_length=max_length,
             batch_size=batch_size,
             prefix_token_id=None if has_prefix else 0,
+            enable_thinking=False,  # or Qwen3 spends its answer's tokens on thinking
+            chat_template_args={"chat_template": undated_template(self.tokenizer)}
+            if self.tokenizer.chat_template
+            else {},
         )
-        output = simple_evaluate(
-            wrapped, tasks=self.tasks[name], task_manager=self.manager, bootstrap_iters=1000, use_cache=None, **options
-        )
+        with _quiet():
+            output = simple_evaluate(
+                wrapped,
+                tasks=self.tasks[name],
+                task_manager=self.manager,
+                bootstrap_iters=1000,
+                use_cache=None,
+                **options,
+            )
         results = {}
         for task, values in output["results"].items():
             lengths = {
@@ -80,7 +129,7 @@ class Harness:
                 for sample in output["samples"].get(task, [])
             }.values()
             results[task] = {
-                "metrics": _metrics(values),
+                "metrics": _metrics(values, output["higher_is_better"].get(task) or {}),
                 "samples": len(lengths),
                 "longer_than_window": sum(
                     min(given, max_length - reserved) > unaffected for given, reserved in lengths
@@ -103,7 +152,7 @@ def _to_generate(options: dict[str, Any]) -> int:
     return int(options.get("max_gen_toks", options.get("max_new_tokens", DEFAULT_MAX_GEN_TOKS)))
 
 
-def _metrics(values: dict[str, Any]) -> dict[str, dict[str, float | None]]:
+def _metrics(values: dict[str, Any], higher_is_better: dict[str, bool | None]) -> dict[str, dict[str, float | None]]:
     metrics = {}
     for key, value in values.items():
         name, _, kind = key.partition(",")
@@ -113,5 +162,6 @@ def _metrics(values: dict[str, Any]) -> dict[str, dict[str, float | None]]:
             metrics[key.removesuffix(",none")] = {
                 "value": float(value),
                 "stderr": float(error) if isinstance(error, float) else None,
+                "higher_is_better": higher_is_better.get(name),
             }
     return metrics

@@ -4,27 +4,34 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from tqdm.auto import tqdm
 
 from ..data.prompts import Frame
+from ..progress import progress
 from ..runtime.prefill import chunk_tokens
 from .reading import Reader
 
 BINS = 64
+STRETCHES = 16  # of the text, for the interval of a change
+ROWS = 256  # of logits in float32 at a time
 
 
 def losses(reader: Reader, ids: Sequence[int]) -> Iterator[float]:
     """Of each token but the first."""
     reader = reader.fork()
     step = chunk_tokens(reader.model.device.type) if reader.continues else len(ids)
-    with tqdm(total=len(ids) - 1, desc="Perplexity", unit="token", leave=False) as bar:
+    with progress("Perplexity", "token", total=len(ids) - 1, leave=False) as bar:
         for first in range(0, len(ids) - 1, step):
             piece = list(ids[first : first + step + 1])
-            logits = reader.read(piece[:-1], len(piece) - 1).float()
-            yield from F.cross_entropy(logits, torch.tensor(piece[1:], device=logits.device), reduction="none").tolist()
+            yield from _losses(reader.read(piece[:-1], len(piece) - 1), piece[1:])
             bar.update(len(piece) - 1)
+
+
+def _losses(logits: torch.Tensor, targets: list[int]) -> list[float]:
+    parts = zip(logits.split(ROWS), torch.tensor(targets, device=logits.device).split(ROWS), strict=True)
+    return torch.cat([F.cross_entropy(rows.float(), ids, reduction="none") for rows, ids in parts]).tolist()
 
 
 def perplexity(
@@ -35,7 +42,12 @@ def perplexity(
     size = min(length + 1 - len(opening), len(text))
     pieces = (opening + text[first : first + size] for first in range(0, len(text) - size + 1, size)[:segments])
     values = [loss for ids in pieces for loss in list(losses(reader, ids))[skip:]]
-    return {"value": math.exp(sum(values) / len(values)), "tokens": len(values), "length": size + len(opening) - 1}
+    return {
+        "value": math.exp(sum(values) / len(values)),
+        "tokens": len(values),
+        "length": size + len(opening) - 1,
+        "stretches": [round(float(part.mean()), 5) for part in np.array_split(values, min(STRETCHES, len(values)))],
+    }
 
 
 def by_position(reader: Reader, tokenizer: Any, text: list[int], limit: int | None) -> list[dict[str, float]]:

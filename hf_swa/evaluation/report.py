@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 
 from . import figures, summary
-from .results import Results, select
+from .results import Results, select, sides
 
 PICTURES = ("needles.png", "heads.png", "perplexity.png")
 ABOUT = {
@@ -26,11 +26,11 @@ ABOUT = {
 
 def report_files(results: Results) -> dict[str, bytes]:
     """`report.html`, and as files for the model card the pictures of the first task and variant."""
-    sides, names = summary.sides(results), summary.labels(results)
-    tasks = [task for task in results["settings"]["needle_tasks"] if any(select(s["needle"], task=task) for s in sides)]
-    shown = range(1, len(sides)) or [0]
+    every, names = sides(results), summary.labels(results)
+    tasks = [task for task in results["settings"]["needle_tasks"] if any(select(s["needle"], task=task) for s in every)]
+    shown = range(1, len(every)) or [0]
     maps = {task: [figures.needle_maps(results, task, index) for index in shown] for task in tasks}
-    heads = [(name, figures.head_map(side)) for name, side in zip(names, sides, strict=True) if side["pattern"]]
+    heads = [(name, figures.head_map(side)) for name, side in zip(names, every, strict=True) if side["pattern"]]
     curves = figures.perplexity_curves(results["by_position"]) if results["by_position"] else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
@@ -65,6 +65,15 @@ def variants(results: Results) -> list[Record]:
     return [results["after"], *results["variants"]] if results["after"] else []
 
 
+def sides(results: Results) -> list[Record]:
+    return [results["before"], *variants(results)]
+
+
+def longest(results: Results) -> int:
+    """The longest length that every side takes. The saving in memory is stated for it."""
+    return max(n for n in results["settings"]["lengths"] if all(n <= (side["limit"] or n) for side in sides(results)))
+
+
 def beyond_window(side: Record, record: Record) -> bool:
     return not side["pattern"] or bool(record["distance"] >= side["pattern"]["window"])
 
@@ -77,18 +86,50 @@ def average(records: list[Record], key: str) -> float | None:
     return float(mean(record[key] for record in records)) if records else None
 
 
-def interval(records: list[Record], value: Callable[[Record], float]) -> Record | None:
-    """The mean with its 95% t interval. Questions on one text are not independent, so each text counts once."""
+def mean_interval(groups: list[list[float]], is_share: bool = False) -> Record | None:
+    """The mean with its 95% t interval. The values in a group are not independent, so each group counts once."""
+    if not groups:
+        return None
+    count, size = len(groups), sum(map(len, groups))
+    centre = sum(map(sum, groups)) / size
+    if count < 2:
+        return {"mean": round(centre, 4), "margin": None}
+    spread = stdev((sum(values) - centre * len(values)) * count / size for values in groups)
+    margin = float(stdtrit(count - 1, 0.975)) * spread / math.sqrt(count)
+    # Answers that all agree have no spread, and still leave room for a share of others that were never drawn.
+    return {"mean": round(centre, 4), "margin": round(max(margin, is_share * (1 - 0.05 ** (1 / size))), 4)}
+
+
+def interval(records: list[Record], value: Callable[[Record], float], is_share: bool = False) -> Record | None:
+    """Over the texts that the questions were about."""
     texts = defaultdict(list)
     for record in records:
         texts[record["length"], record["sample"]].append(value(record))
-    if not texts:
-        return None
-    count, centre = len(texts), sum(map(sum, texts.values())) / len(records)
-    if count < 2:
-        return {"mean": round(centre, 4), "margin": None}
-    spread = stdev((sum(values) - centre * len(values)) * count / len(records) for values in texts.values())
-    return {"mean": round(centre, 4), "margin": round(float(stdtrit(count - 1, 0.975)) * spread / math.sqrt(count), 4)}
+    return mean_interval(list(texts.values()), is_share)
+
+
+def sign(found: Record | None) -> int:
+    """1 or -1 for a change whose interval excludes zero, and otherwise 0."""
+    is_clear = found and found["margin"] is not None and abs(found["mean"]) > found["margin"]
+    return int(math.copysign(1, found["mean"])) if found and is_clear else 0
+
+
+def perplexity_change(before: Record, side: Record) -> Record:
+    """Of its logarithm, over paired stretches of the text if the results have them."""
+    a, b = before["perplexity"], side["perplexity"]
+    found = mean_interval([[y - x] for x, y in zip(a.get("stretches", []), b.get("stretches", []), strict=False)])
+    return {"mean": math.log(b["value"] / a["value"]), "margin": found and found["margin"]}
+
+
+def harness_losses(before: Record, side: Record) -> Iterator[tuple[str, Record, Record, float]]:
+    """Each lm-eval metric that is clearly worse: its name, both scores, and the share that is kept."""
+    for task, values in before["tasks"].items():
+        for name, was in values["metrics"].items():
+            now, is_good = side["tasks"][task]["metrics"][name], was.get("higher_is_better")
+            kept, whole = (now["value"], was["value"]) if is_good else (was["value"], now["value"])
+            margin = 1.96 * math.hypot(was["stderr"] or 0, now["stderr"] or 0)
+            if is_good is not None and whole > 0 and whole - kept > margin:
+                yield f"{task} {name}", was, now, kept / whole
 
 
 def paired(before: Record, side: Record, task: str) -> list[Record]:
@@ -99,7 +140,7 @@ def paired(before: Record, side: Record, task: str) -> list[Record]:
 
 
 def change(pairs: list[Record], key: str) -> Record | None:
-    return interval(pairs, lambda record: record[key] - record["before"][key])
+    return interval(pairs, lambda record: record[key] - record["before"][key], is_share=key == "correct")
 
 
 def _task(results: Results, task: str) -> Record:
@@ -111,35 +152,40 @@ def _task(results: Results, task: str) -> Record:
     able = short is not None and short - (control or 0) >= USABLE
     bar = RULER if threshold == "ruler" else threshold * (short or 0)
 
-    def figures(side: Record) -> Record:
-        own, effective, holds, lengths = select(side["needle"], task=task), None, able, []
-        pairs = [] if side is before else paired(before, side, task)
-        for length in sorted({record["length"] for record in own}):
-            cell = select(own, length=length)
-            holds = holds and mean(record["correct"] for record in cell) >= bar - 1e-9
-            effective = length if holds else effective
-            lengths.append({"length": length, **_scores(cell, select(pairs, length=length))})
+    def beyond(side: Record, pairs: list[Record]) -> Record:
         far = [pair for pair in pairs if beyond_window(side, pair)]
         was = average([pair["before"] for pair in far], "correct")
         measurable = able and was is not None and was - (control or 0) >= USABLE
         return {
-            "effective_context": effective,
             "retained": mean(pair["correct"] for pair in far) / was if measurable and was else None,
             "questions_beyond_window": len(far),
             "beyond_window": _scores(far, far),
+        }
+
+    def figures(side: Record) -> Record:
+        own, effective, holds, lengths = select(side["needle"], task=task), None, able, []
+        pairs = [] if side is before else paired(before, side, task)
+        for length in sorted({record["length"] for record in own}):
+            cell, partners = select(own, length=length), select(pairs, length=length)
+            holds = holds and mean(record["correct"] for record in cell) >= bar - 1e-9
+            effective = length if holds else effective
+            lengths.append({"length": length, **_scores(cell, partners), **beyond(side, partners)})
+        return {
+            "effective_context": effective,
+            **beyond(side, pairs),
             "control": average(select(side["control"], task=task), "correct"),
             "lengths": lengths,
         }
 
-    sides = [figures(side) for side in (before, *variants(results))]
+    first, *others = map(figures, sides(results))
     about = {"able": able, "short_length": shortest, "short_accuracy": short, "threshold": bar}
-    return about | {"before": sides[0], "variants": sides[1:]}
+    return about | {"before": first, "variants": others}
 
 
 def _scores(records: list[Record], pairs: list[Record]) -> Record:
     return {
         "log_prob": interval(records, lambda record: record["log_prob"]),
-        "accuracy": interval(records, lambda record: record["correct"]),
+        "accuracy": interval(records, lambda record: record["correct"], is_share=True),
         "log_prob_change": change(pairs, "log_prob"),
         "accuracy_change": change(pairs, "correct"),
     }

@@ -1,0 +1,194 @@
+"""The sentences that sum up the results: the worst loss first, and nothing that the intervals do not carry."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .results import OWN_SAMPLES, Record, Results, harness_losses, longest, perplexity_change, select, sign, variants
+
+
+class Cell(NamedTuple):
+    """One task at one length, before and after."""
+
+    task: str
+    able: bool
+    before: Record
+    after: Record
+
+    @property
+    def is_loss(self) -> bool:
+        return sign(self.after["accuracy_change"]) < 0 or sign(self.after["log_prob_change"]) < 0
+
+    @property
+    def severity(self) -> tuple[float, float]:
+        return -self.after["accuracy_change"]["mean"] * self.able, -self.after["log_prob_change"]["mean"]
+
+    @property
+    def accuracy(self) -> str:
+        was, now = (side["accuracy"]["mean"] for side in (self.before, self.after))
+        return f"from {was:.0%} to {now:.0%} ({with_margin(self.after['accuracy_change'], '+z.0f', 100)} points)"
+
+
+def verdict(results: Results) -> list[str]:
+    tasks, lines = results["summary"]["tasks"], []
+    if not results["after"] and (able := {name: task for name, task in tasks.items() if task["able"]}):
+        reach = ", ".join(f"{effective(task, task['before'])} for {name}" for name, task in able.items())
+        lines.append(f"Effective context in tokens: {reach}. {contexts(results)}".strip())
+    for index, side in enumerate(variants(results)):
+        cells = _cells(tasks, index)
+        losses = [text for _, text in sorted(_losses(results, side, cells), key=lambda loss: -loss[0])]
+        parts = [
+            *losses,
+            _doubt(cells),
+            _price(results, side, cells),
+            _shrinking(tasks, index),
+            _perplexity(results, side) if sign(perplexity_change(results["before"], side)) <= 0 else "",
+            _pattern(side),
+        ]
+        text = [part for part in parts if part]
+        lines += text if len(variants(results)) == 1 else [f"{side['name']}: {' '.join(text)}"]
+    return lines + list(_caveats(results))
+
+
+def _cells(tasks: Record, index: int) -> list[Cell]:
+    return [
+        Cell(name, task["able"], select(task["before"]["lengths"], length=after["length"])[0], after)
+        for name, task in tasks.items()
+        for after in task["variants"][index]["lengths"]
+        if after["accuracy_change"]
+    ]
+
+
+def _losses(results: Results, side: Record, cells: list[Cell]) -> Iterator[tuple[float, str]]:
+    """The significant ones, each with the share that is lost."""
+    if lost := sorted((cell for cell in cells if cell.is_loss), key=lambda cell: cell.severity, reverse=True):
+        worst, others = lost[0], list(dict.fromkeys(cell.task for cell in lost if cell.task != lost[0].task))
+        text = (
+            f"Worst significant loss in the grid: {worst.task} at {worst.after['length']:,} tokens, where accuracy "
+            f"goes {worst.accuracy} and log P changes by {with_margin(worst.after['log_prob_change'], '+.2f')}."
+        )
+        text += f" Also significant: {', '.join(others)}." * bool(others)
+        yield worst.severity[0] / (worst.before["accuracy"]["mean"] or 1), text
+    for name, was, now, kept in harness_losses(results["before"], side):
+        yield 1 - kept, f"{name} worsens from {was['value']:.4g} to {now['value']:.4g}."
+    if sign(change := perplexity_change(results["before"], side)) > 0:
+        yield 1 - math.exp(-change["mean"]), _perplexity(results, side)
+
+
+def _doubt(cells: list[Cell]) -> str:
+    """What the grid leaves open, where it shows no loss."""
+    if not any(cell.after["questions_beyond_window"] for cell in cells):
+        return "No needle lay beyond the window, so the grid says nothing about what is lost."
+    if any(cell.is_loss for cell in cells):
+        return ""
+    if all(cell.after["retained"] is None for cell in cells):
+        return "The unpatched model does too badly beyond the window for the grid to show what the patch loses."
+    changes = [(cell.after["accuracy_change"], cell) for cell in cells if cell.able]
+    if any(change["margin"] is None for change, _ in changes):
+        return "One sample gives no interval, so the grid can neither show a loss nor rule one out."
+    room, cell = max(((change["margin"] - change["mean"], cell) for change, cell in changes), key=lambda x: x[0])
+    if room <= 0:
+        return "Accuracy in the grid is significantly higher at every length."
+    return (
+        f"No loss in the grid is significant, but the samples leave room for one of {math.ceil(min(room, 1) * 100)} "
+        f"points ({cell.task} at {cell.after['length']:,} tokens); more --samples narrow that."
+    )
+
+
+def _price(results: Results, side: Record, cells: list[Cell]) -> str:
+    """The saving, with the quality at the same length."""
+    length, whole = longest(results), results["before"]["kv_bytes"]
+    there = [cell for cell in cells if cell.able and cell.after["length"] == length]
+    scores = [f"{cell.accuracy} on {cell.task}" for cell in sorted(there, key=lambda x: x.severity, reverse=True)]
+    quality = f"accuracy goes {', '.join(scores)}" if there else "no task could measure the quality"
+    saving = (
+        f"the KV cache takes {side['kv_bytes'] / whole:.0%} of the memory, and " if side["kv_bytes"] and whole else ""
+    )
+    return f"At {length:,} tokens {saving}{quality}."
+
+
+def _perplexity(results: Results, side: Record) -> str:
+    change = perplexity_change(results["before"], side)
+    centre, margin = change["mean"], change["margin"]
+    span = (
+        "no interval" if margin is None else f"{math.expm1(centre - margin):+.1%} to {math.expm1(centre + margin):+.1%}"
+    )
+    return f"Perplexity on {results['settings']['text']} changes by {math.expm1(centre):+z.1%} ({span})."
+
+
+def _pattern(side: Record) -> str:
+    if not (pattern := side["pattern"]):
+        return "Full attention."
+    full, shape = sum(map(len, pattern["full_heads"].values())), side["shape"]
+    heads = shape["softmax_layers"] * shape["kv_heads"]
+    return f"Window {pattern['window']}, {pattern['sinks']} sinks; {full} of {heads} KV heads keep full attention."
+
+
+def effective_change(task: Record, figures: Record) -> tuple[int, bool]:
+    """Whether the effective context grows (1) or shrinks (-1), and whether the intervals carry that.
+
+    A gain needs every added length to be significantly better, or to lie past what the unpatched model takes.
+    """
+    was, now = task["before"]["effective_context"] or 0, figures["effective_context"] or 0
+    changes = [
+        cell["accuracy_change"] for cell in figures["lengths"] if min(was, now) < cell["length"] <= max(was, now)
+    ]
+    if now > was:
+        return 1, all(change is None or sign(change) > 0 for change in changes)
+    return -(now < was), any(sign(change) < 0 for change in changes)
+
+
+def _shrinking(tasks: Record, index: int) -> str:
+    less = []
+    for name, task in tasks.items():
+        direction, is_clear = effective_change(task, after := task["variants"][index])
+        if direction < 0:
+            doubt = "" if is_clear else ", within noise"
+            less.append(f"{name} ({effective(task, task['before'])} to {effective(task, after)}{doubt})")
+    return f"The effective context shrinks for {', '.join(less)}." if less else ""
+
+
+def _caveats(results: Results) -> Iterator[str]:
+    tasks, before, settings = results["summary"]["tasks"], results["before"], results["settings"]
+    if unable := [name for name, task in tasks.items() if not task["able"] and task["short_length"]]:
+        yield f"The unpatched model cannot do {', '.join(unable)} at all, so accuracy cannot show a loss there."
+    if unfit := [name for name, task in tasks.items() if not task["short_length"]]:
+        yield f"No length was long enough to hold {', '.join(unfit)}."
+    if over := [n for n in settings["lengths"] if before["limit"] and n > before["limit"]]:
+        yield f"The unpatched model cannot take {', '.join(f'{n:,}' for n in over)} tokens."
+    if results["after"] and settings["text"] == OWN_SAMPLES:
+        yield "Real documents lean more on distant text, so expect more perplexity on them; --data measures it."
+    if settings.get("weights"):
+        yield f"Every model was measured on {settings['weights']} weights."
+    for task, values in before["tasks"].items():
+        within = [
+            side for side in variants(results) if side["pattern"] and not side["tasks"][task]["longer_than_window"]
+        ]
+        if values["samples"] and within:
+            which = "" if len(variants(results)) == 1 else f" of {', '.join(side['name'] for side in within)}"
+            yield f"Every sample of {task} fits in the window{which}, so it says nothing about the window."
+        if cut := values["longer_than_max_length"]:
+            yield f"{cut} samples of {task} were cut or split at {values['max_length']:,} tokens, in every run."
+
+
+def effective(task: Record, figures: Record) -> str:
+    if not task["able"]:
+        return "cannot do the task" if task["short_length"] else "does not fit"
+    lengths, found = [each["length"] for each in figures["lengths"]], figures["effective_context"]
+    if found is None:
+        return f"under {lengths[0]:,}" if lengths else "not measured"
+    return f"{found:,}" + "+" * (found == lengths[-1])
+
+
+def contexts(results: Results) -> str:
+    advertised, trained = (results["model"][f"{kind}_context"] for kind in ("advertised", "trained"))
+    if not advertised:
+        return ""
+    return f"The config advertises {advertised:,} tokens; it was trained to {trained:,} before any RoPE scaling."
+
+
+def with_margin(value: Record | None, form: str, scale: float = 1) -> str:
+    if value is None:
+        return ""
+    margin = "" if value["margin"] is None else f" ± {value['margin'] * scale:{form.lstrip('+')}}"
+    return f"{value['mean'] * scale:{form}}{margin}"

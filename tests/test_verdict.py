@@ -1,0 +1,114 @@
+"""What the verdict, the tables and `--fail-under` make of known results."""
+
+import random
+
+import pytest
+
+from hf_swa.evaluation.results import summarize
+from hf_swa.evaluation.summary import shortfalls, tables, verdict
+
+LENGTHS, DEPTHS = (512, 1024, 2048), 5
+PATTERN = {"window": 128, "sinks": 4, "full_heads": {}}
+
+
+def results(before, after, samples=20, task="multikey", threshold=0.9, control=0, distance=200, **more):
+    """Each side as its accuracies at the three lengths. A question that one side fails, a worse one fails too."""
+
+    def side(accuracies, pattern):
+        records, count = [], samples * DEPTHS
+        for length, accuracy in zip(LENGTHS, accuracies, strict=True):
+            for index, rank in enumerate(random.Random(length).sample(range(count), count)):
+                right = rank < round(accuracy * count)
+                place = {"task": task, "length": length, "sample": index // DEPTHS, "depth": index % DEPTHS}
+                records.append(place | {"distance": distance, "correct": float(right), "log_prob": 5.0 * right - 6})
+        return {
+            **{"name": "it", "needle": records, "pattern": pattern, "limit": None, "refusal": [], "cost": []},
+            **{"perplexity": {"value": 10}, "kv_bytes": 31 if pattern else 100, "tasks": {}},
+            "control": [{"task": task, "length": 512, "correct": control}],
+            "shape": {"softmax_layers": 2, "kv_heads": 2},
+        }
+
+    data = {"before": side(before, None), "after": side(after, PATTERN), "variants": [], "pattern": PATTERN}
+    for key, (was, now) in more.items():
+        data["before"][key], data["after"][key] = was, now
+    data["settings"] = {"needle_tasks": [task], "threshold": threshold, "lengths": LENGTHS, "text": "text"}
+    data |= {"model": {"advertised_context": None, "trained_context": None}, "environment": {"hardware": "CPU"}}
+    return data | {"summary": summarize(data)}
+
+
+def harness(*values, stderr=0.01, higher_is_better=True):
+    counts = {"samples": 9, "longer_than_window": 9, "longer_than_max_length": 0}
+    metrics = ({"score": {"value": x, "stderr": stderr, "higher_is_better": higher_is_better}} for x in values)
+    return [{"mine": counts | {"metrics": each}} for each in metrics]
+
+
+@pytest.mark.parametrize(
+    ("data", "effective", "retained"),
+    [
+        (results([0.8, 0.72, 0.48], [0.8, 0.3, 0.8]), [1024, 512], 0.95),
+        (results([0.9, 0.9, 0.8], [0.85, 0.45, 0], threshold="ruler"), [1024, None], 0.5),
+        (results([0, 0, 0], [0, 0, 0]), [None, None], None),
+        (results([0.5] * 3, [0.5] * 3, control=0.4), [None, None], None),
+    ],
+)
+def test_effective_context_and_retention(data, effective, retained):
+    task = data["summary"]["tasks"]["multikey"]
+    assert [side["effective_context"] for side in (task["before"], *task["variants"])] == effective
+    assert data["summary"]["retained"] == pytest.approx(retained)
+
+
+def test_a_loss_at_the_longest_length_is_not_averaged_away():
+    data = results([0.9, 0.8, 0.68], [0.96, 0.82, 0.48])
+    assert data["summary"]["retained"] == pytest.approx(0.95, abs=0.001)
+    first, second, *_ = lines = verdict(data)
+    assert "multikey at 2,048 tokens, where accuracy goes from 68% to 48% (-20 ± " in first and "by -1.00 ± " in first
+    assert second.startswith("At 2,048 tokens the KV cache takes 31% of the memory, and accuracy goes from 68% to 48%")
+    assert "95%" not in " ".join(lines)
+    assert tables(data)["effective"].rows == [["multikey", "512", "no clear gain"]]
+    assert [cell[:2] for cell in tables(data)["measures"].rows[0][1:]] == ["68", "48"]
+    assert shortfalls(data, 0.9) == ["it keeps 70.6% on multikey at 2,048 tokens, under 90.0%"]
+    assert tables(results([0.9, 0.5, 0.5], [0.9, 0.9, 0.5]))["effective"].rows == [["multikey", "512", "1,024"]]
+
+
+def test_equal_answers_to_a_few_questions_do_not_show_that_nothing_is_lost():
+    assert "leave room for one of 14 points" in verdict(results([1] * 3, [1] * 3, samples=4))[0]
+    assert "no interval" in verdict(results([1] * 3, [1] * 3, samples=1))[0]
+
+
+def test_the_worst_loss_leads_whatever_measured_it():
+    perplexity = [{"value": 10, "stretches": [2, 2.6]}, {"value": 20, "stretches": [2.69, 3.3]}]
+    lines = verdict(results([1] * 3, [1, 0.8, 0.9], perplexity=perplexity, tasks=harness(0.5, 0.1)))
+    assert lines[0] == "mine score worsens from 0.5 to 0.1."
+    assert lines[1] == "Perplexity on text changes by +100.0% (+87.7% to +113.1%)."
+    assert "multikey at 1,024 tokens" in lines[2]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (results([1] * 3, [1] * 3, task="documents"), None),
+        (results([1] * 3, [1] * 3, samples=2), None),
+        (results([1] * 3, [1] * 3, samples=2, task="documents"), "your documents is inconclusive"),
+        (results([1] * 3, [1] * 3, samples=1, task="needle"), "your needle is inconclusive"),
+        (results([1] * 3, [1, 1, 0.92], task="needle"), "your needle is inconclusive"),
+        (results([0] * 3, [0] * 3, task="needle"), "your needle could not measure what it loses: the unpatched"),
+        (results([1] * 3, [1] * 3, task="needle", distance=9), "no answer lay beyond the window"),
+        (results([0] * 3, [0] * 3), "no task could measure"),
+        (results([0.8, 0.72, 0.48], [0.8, 0.3, 0.8]), "41.7% on multikey at 1,024 tokens"),
+        (results([1] * 3, [1] * 3, tasks=harness(0.5, 0.25)), "50.0% on mine score"),
+        (results([1] * 3, [1] * 3, tasks=harness(0.5, 0.25, stderr=0.2)), None),
+        (results([1] * 3, [1] * 3, tasks=harness(10, 40, higher_is_better=False)), "25.0% on mine score"),
+    ],
+)
+def test_fail_under(data, reason):
+    found = "; ".join(shortfalls(data, 0.9))
+    assert reason in found if reason else not found
+
+
+def test_a_built_in_task_that_passes_does_not_cover_for_the_users_own():
+    data, own = results([1] * 3, [1] * 3), results([0] * 3, [0] * 3, task="needle")
+    for side in ("before", "after"):
+        data[side]["needle"] += own[side]["needle"]
+    data["settings"]["needle_tasks"].insert(0, "needle")
+    [reason] = shortfalls(data | {"summary": summarize(data)}, 0.9)
+    assert reason.startswith("your needle could not measure")
