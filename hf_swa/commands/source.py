@@ -31,6 +31,7 @@ from ..patching import unpatch
 
 # Parts of a checkpoint that its causal language model does not load, by a word in their weights' names.
 PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}
+TOKENIZER = {"mistral_format": False}  # mistral_common's has no chat template or offsets, and lm-eval refuses it
 
 
 @contextlib.contextmanager
@@ -95,7 +96,7 @@ class Source:
     def _read_tokenizer(self) -> Any:
         """None if there is none. Without its files, Transformers makes an empty one, or asks for sentencepiece."""
         try:
-            tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision)
+            tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision, **TOKENIZER)
         except InputError:
             if any((self.folder() / name).exists() for name in TOKENIZER_FILES):
                 raise
