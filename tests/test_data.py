@@ -223,7 +223,7 @@ def test_a_hub_dataset_is_streamed_and_only_as_far_as_needed(monkeypatch, capsys
     ]
     assert texts([short.held_out]) == texts([long.held_out])
     assert calls[0] == (("org/name",), {"streaming": True, "name": "small", "split": "dev"})
-    assert "Reading stopped" in capsys.readouterr().err
+    assert "The rest is left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> t
         raise Unusable("refused by the chat template", str(error)) from error
     if any(message["content"][-20:].rpartition("think>")[2].strip() not in text for message in messages):
         tally.note("row", "with a message that the chat template does not show", item.where)
+    if marks_replies and not spans:
+        tally.note("row", "with no reply to learn from", item.where)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids, (starts, stops) = np.array(encoded.input_ids, dtype=np.int32), np.reshape(encoded.offset_mapping, (-1, 2)).T
     replies, added = np.zeros(len(ids), dtype=bool), tokenizer.added_tokens_decoder if spans else {}

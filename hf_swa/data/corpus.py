@@ -87,7 +87,7 @@ def read_corpus(
         raise InputError(f"{data.name} has only {total} tokens; holding a quarter out for evaluation takes {needed}")
     if not train or (evaluates and not held_out):
         raise InputError(f"{data.name} has too few different conversations to hold some out for evaluation")
-    stopped = "\n  Reading stopped there: this run can use no more." * (_tokens(train) >= budget)
+    stopped = "\n  The rest is left out: this run can use no more." * (_tokens(train) >= budget)
     parts = f"\n  To train on: {_about(train)}\n  Held out: {_about(held_out)}"
     tell(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
     return Corpus(train, held_out)

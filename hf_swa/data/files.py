@@ -41,7 +41,7 @@ class Data(NamedTuple):
 
     def rows(self, columns: Iterable[str], max_characters: int, tally: Tally) -> Iterator[Row]:
         """`columns` are those that the caller looks for. Of a text file, about `max_characters` are read."""
-        path, known, reading = Path(self.name), {name.lower() for name in columns}, self.name
+        path, known, reading = Path(self.name), [name.lower() for name in columns], self.name
         try:
             if path.exists():
                 files = self._listing(path, tally) if path.is_dir() else {path.name: path}

@@ -35,7 +35,7 @@ def is_saved_dataset(folder: Path) -> bool:
     return (folder / SAVED).is_file() and (folder / "dataset_info.json").is_file()
 
 
-def rows_of(path: Path, columns: set[str], max_characters: int, tally: Tally) -> Rows:
+def rows_of(path: Path, columns: list[str], max_characters: int, tally: Tally) -> Rows:
     """Each row with its number. A text file is one string. `columns`, in lower case, identify a CSV's header."""
     import datasets
 
@@ -50,9 +50,10 @@ def rows_of(path: Path, columns: set[str], max_characters: int, tally: Tally) ->
         return from_arrow(datasets.IterableDataset.from_parquet(pattern))
     with _open(path, "rt", encoding="utf-8-sig") as file:
         if suffix in TEXT:
-            return iter(
-                [(1, "".join(itertools.islice(iter(lambda: file.read(BLOCK), ""), max_characters // BLOCK + 1)))]
-            )
+            text = "".join(itertools.islice(iter(lambda: file.read(BLOCK), ""), max_characters // BLOCK + 1))
+            if file.read(1):
+                tally.note("file", f"read only up to {len(text):,} characters", path.name)
+            return iter([(1, text)])
         lines = [file.readline(BLOCK) for _ in range(TITLE_LINES)]
     if not (first := next((line.strip() for line in lines if line.strip()), "")) and not lines[-1]:
         return iter([])
@@ -108,16 +109,16 @@ def _place_of_rows(path: Path, events: Iterator[tuple[str, str, Any]]) -> str:
     raise InputError(f"{path.name} is one object of over {MOST_VALUES:,} values; save its rows as a list or as lines")
 
 
-def _csv(path: Path, pattern: str, lines: list[str], columns: set[str], tally: Tally) -> Rows:
+def _csv(path: Path, pattern: str, lines: list[str], columns: list[str], tally: Tally) -> Rows:
     """Every cell is text, so "NA" and "007" stay as they are."""
     import datasets
 
     csv.field_size_limit(2**31 - 1)
     splits = ((at, sep, next(csv.reader([line], delimiter=sep))) for at, line in enumerate(lines) for sep in ",;\t|")
-    found = (split for split in splits if columns & {cell.strip().lower() for cell in split[2]})
+    found = (split for split in splits if any(cell.strip().lower() in columns for cell in split[2]))
     if not (header := next(found, None)):
         first = next((line.strip() for line in lines if line.strip()), "")
-        raise InputError(f"{path.name} has no header with a column {' or '.join(sorted(columns))}: {first[:200]!r}")
+        raise InputError(f"{path.name} has no header with a column {' or '.join(columns)}: {first[:200]!r}")
     at, separator, names = header
     plain = [name.strip().lower() for name in names]
     if twice := [name for name in columns if plain.count(name) > 1]:
