@@ -62,6 +62,7 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
     assert not any(str(tmp_path.parent).encode() in data for data in repo.files.values())
     card = ModelCard(repo.files["README.md"].decode())
     assert (card.data.base_model, card.data.license, len(card.data.eval_results)) == ("them/base", "mit", 1)
+    assert card.data.eval_results[0].dataset_name.endswith("at 192 tokens")
     assert 'hf_swa.load("me/swa")' in card.text and "My own words." in card.text
     close(hf_swa.load("me/swa")(IDS).logits, hf_swa.load(out)(IDS).logits)
     hf_swa.patch(

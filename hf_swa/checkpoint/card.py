@@ -13,7 +13,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ..errors import InputError
 from ..evaluation import summary
-from ..evaluation.results import Results
+from ..evaluation.results import Results, longest, select
 from ..pattern import Pattern
 from .licence import licence_of  # noqa: F401
 from .safe_results import LOCAL_MODEL, safe_results
@@ -51,10 +51,12 @@ def _scores(results: Results) -> list[EvalResult]:
     def result(dataset: str, metric: str, value: float) -> EvalResult:
         return EvalResult("text-generation", re.sub(r"[^\w.-]", "_", dataset), dataset, metric, round(value, 4))
 
+    length = longest(results)  # where the saving is stated
     scores = [
-        result(f"hf_swa {name} beyond the window", "accuracy", accuracy["mean"])
+        result(f"hf_swa {name} beyond the window at {length} tokens", "accuracy", accuracy["mean"])
         for name, task in results["summary"]["tasks"].items()
-        if (accuracy := task["variants"][0]["beyond_window"]["accuracy"])
+        for cell in select(task["variants"][0]["lengths"], length=length)
+        if (accuracy := cell["beyond_window"]["accuracy"])
     ]
     for task, values in results["after"]["tasks"].items():
         scores += [result(task, name, metric["value"]) for name, metric in values["metrics"].items()]

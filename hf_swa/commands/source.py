@@ -31,7 +31,6 @@ from ..patching import unpatch
 
 # Parts of a checkpoint that its causal language model does not load, by a word in their weights' names.
 PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}
-TOKENIZER = {"mistral_format": False}  # mistral_common's has no chat template or offsets, and lm-eval refuses it
 
 
 @contextlib.contextmanager
@@ -95,8 +94,12 @@ class Source:
 
     def _read_tokenizer(self) -> Any:
         """None if there is none. Without its files, Transformers makes an empty one, or asks for sentencepiece."""
+        # With mistral_common installed, Transformers would prefer its tokenizer, which has no chat template.
+        with contextlib.suppress(OSError):  # downloads it, if there is one
+            cached_file(self.path, "tokenizer.json", revision=self.revision)
+        options = {"mistral_format": False} if (self.folder() / "tokenizer.json").exists() else {}
         try:
-            tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision, **TOKENIZER)
+            tokenizer = _read(AutoTokenizer, "the tokenizer of", self.path, revision=self.revision, **options)
         except InputError:
             if any((self.folder() / name).exists() for name in TOKENIZER_FILES):
                 raise
