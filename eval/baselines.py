@@ -14,18 +14,19 @@ from tqdm.auto import tqdm
 import hf_swa
 from hf_swa.adapt import calibration
 from hf_swa.adapt.budget import Budget, Scores
+from hf_swa.adapt.effort import EFFORTS
 from hf_swa.commands.source import Source
 from hf_swa.data.corpus import prose
-from hf_swa.data.sampling import sample_corpus
+from hf_swa.data.sampling import corpus_size, sample_corpus
 from hf_swa.families import kv_heads
-from hf_swa.machine import seconds_per_token
 from hf_swa.patching import make_pattern
 
 PENALTY = 0.05
 
 
 def duo_scores(model: Any, tokenizer: Any, start: hf_swa.Pattern, steps: int) -> Scores:
-    corpus = sample_corpus(model, tokenizer, start.window + start.sinks, seconds_per_token(model), 0)
+    count, length = corpus_size(model.config, start.window + start.sinks, EFFORTS["high"].documents)
+    corpus = sample_corpus(model, tokenizer, count, length, seed=0, batch=count)
     samples = calibration.prepare(model, tokenizer, start, calibration.FOR_RETRIEVAL, prose(corpus.train, tokenizer), 0)
     gates = torch.ones(model.config.num_hidden_layers, kv_heads(model.config), requires_grad=True)
     optimizer = torch.optim.Adam([gates], lr=0.04)

@@ -1,17 +1,19 @@
 #!/usr/bin/env bash
-# Every figure in docs/quality.md. It takes about two hours on two CPU cores.
+# Measures every table of docs/quality.md, in about two hours on two CPU cores with bfloat16 instructions.
+# That page says how the runs behind its figures differed from these.
 # usage: eval/quality.sh WIKITEXT_2_TEST.txt LAMBADA_TEST.jsonl WORK_FOLDER
 set -euo pipefail
 text=$(realpath "$1") lambada=$(realpath "$2") work=$(realpath -m "$3")
 cd "$(dirname "$0")/.."
 small=HuggingFaceTB/SmolLM2-135M-Instruct large=HuggingFaceTB/SmolLM2-360M-Instruct gpt2=openai-community/gpt2
+settings=(--window 128 --effort high --dtype bfloat16)
 
-hf-swa convert $small --window 128 --full 0.25 --out "$work/convert-0.25"
-hf-swa calibrate $small --window 128 --out "$work/calibrate-0.25"
-hf-swa calibrate $small --window 128 --full 0.125 --scores "$work/calibrate-0.25/scores.json" --out "$work/calibrate-0.125"
-hf-swa train $small --window 128 --full 0.125 --scores "$work/calibrate-0.25/scores.json" --steps 140 --out "$work/convert-0.125"
+hf-swa convert $small "${settings[@]}" --full 0.25 --out "$work/convert-0.25"
+hf-swa calibrate $small "${settings[@]}" --out "$work/calibrate-0.25"
+hf-swa calibrate $small "${settings[@]}" --full 0.125 --scores "$work/calibrate-0.25/scores.json" --out "$work/calibrate-0.125"
+hf-swa train $small "${settings[@]}" --full 0.125 --scores "$work/calibrate-0.25/scores.json" --out "$work/convert-0.125"
 python -m eval.baselines $small "$work/baselines" --steps 120
-hf-swa train $large --window 128 --full 0.25 --calibration-steps 60 --steps 40 --out "$work/360m"
+hf-swa train $large "${settings[@]}" --full 0.25 --calibration-steps 60 --steps 40 --out "$work/360m"
 hf-swa train gpt2-distill --out "$work/gpt2"
 
 measure() { python -m eval.quality "$3" "$text" --base "${1#*/}" --method "$2" "${@:4}"; }

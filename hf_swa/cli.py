@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +13,6 @@ from . import __version__
 from .commands.options import ALL, TRAINING, Options
 from .commands.recipes import shipped
 from .errors import InputError, QualityError
-from .text import columns, size
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each command's job, then its examples.
@@ -48,6 +49,7 @@ COMMANDS = {
 KINDS: dict[str, dict[str, Any]] = {
     "int": {"type": int, "metavar": "N"},
     "share": {"type": float, "metavar": "SHARE"},
+    "bytes": {"metavar": "SIZE"},
     "rate": {"type": float, "metavar": "RATE"},
     "bool": {"action": argparse.BooleanOptionalAction},
     "ints": {"nargs": "+", "metavar": "N"},
@@ -99,6 +101,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _run(command: str, arguments: dict[str, Any]) -> str:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("TQDM_MININTERVAL", "60")  # for the bars of other libraries, such as a download's
     from transformers.utils import logging
 
     logging.disable_progress_bar()  # Transformers' own, for each load and save
@@ -111,13 +115,7 @@ def _run(command: str, arguments: dict[str, Any]) -> str:
     if command == "publish":
         from .checkpoint.publishing import publish
 
-        upload = publish(**arguments)
-        notes = dict.fromkeys(upload.cleaned, "local paths or tokens removed")
-        files = columns([[name, size(count), notes.get(name, "")] for name, count in upload.files.items()])
-        where = f"{upload.url or upload.repo} ({'private' if upload.private else 'public'})"
-        return f"{files}\n\n" + (
-            f"Published to {where}" if upload.url else f"Nothing was sent. These would go to {where}"
-        )
+        return str(publish(**arguments))
     written = f"Written to {arguments['out']}"
     if command == "export":
         from .checkpoint.export import export
@@ -145,6 +143,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"\n{_table(error.results)}\n")
         print(f"hf-swa: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error))):
+            raise
+        advice = "The same command resumes; with a lower --max-memory it saves memory, or names the flags that fit"
+        print(f"hf-swa: error: out of memory. {advice}\n{error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("\nhf-swa: interrupted; the same command resumes", file=sys.stderr)
         return 130

@@ -1,4 +1,4 @@
-"""Fitting the defaults to the machine: its device, a dtype that is fast on it, and how much work takes how long."""
+"""The machine: its device, the dtype that suits it, its free memory and its speed."""
 
 import contextlib
 import os
@@ -6,12 +6,16 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 
 from .errors import InputError
-from .families import context_of
+
+HOST = torch.device("cpu")
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Processes:
@@ -27,9 +31,10 @@ class Processes:
                 # The others wait while the main process calibrates.
                 self.state = PartialState(cpu=self.device.type == "cpu", timeout=timedelta(hours=24))
                 self.device = self.device if self.device.type == "cpu" else self.state.device
-            torch.zeros(1, device=self.device).item()
+            (probe := torch.zeros(1, device=self.device)).item()
         except (RuntimeError, AssertionError, ImportError) as error:
             raise InputError(f"cannot use the device {device!r}: {error}") from error
+        self.device = probe.device  # with its index
         self.count: int = self.state.num_processes if self.state else 1
         self.is_main: bool = self.state.is_main_process if self.state else True
 
@@ -46,27 +51,53 @@ class Processes:
             self.wait()
 
 
+def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Kernels, random states and libraries that name no device use the current one."""
+    return torch.accelerator.device_index(device.index)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Where it is emulated, it is up to 20 times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type != "cpu":
+        return True
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    usable = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(usable and (torch.cpu._is_avx512_bf16_supported() or not is_x86))
+
+
 def choose_dtype(stored: torch.dtype | None, device: torch.device) -> str:
     """bfloat16 for half-precision weights on hardware that has it. float16 would need loss scaling to train."""
-    if stored not in (torch.bfloat16, torch.float16):
-        return "float32"
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    half, full = (torch.ones(384, 384, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
-    return "bfloat16" if best_seconds(lambda: half @ half, 5) < best_seconds(lambda: full @ full, 5) else "float32"
+    return "bfloat16" if stored in (torch.bfloat16, torch.float16) and has_bfloat16(device) else "float32"
 
 
-def seconds_per_token(model: Any) -> float:
-    """Of a forward pass."""
-    length = min(512 if model.device.type == "cpu" else 4096, context_of(model.config))
-    ids = torch.arange(length, device=model.device)[None] % model.config.get_text_config().vocab_size
-    with torch.no_grad():
-        return best_seconds(lambda: model.base_model(ids, use_cache=False)[0].sum().item(), 3) / length
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could still allocate. Devices that report none share the host's."""
+    if hasattr(module := torch.get_device_module(device), "mem_get_info"):
+        return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # no container, or "max"
+        free = min(free, int(CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
+    return int(free) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def affordable(seconds: float, each: float, least: int, most: int) -> int:
-    """How many times work that takes `each` fits into `seconds`, in multiples of `least` so that noise seldom shows."""
-    return min(max(int(seconds / each) // least, 1) * least, most)
+class Speed(NamedTuple):
+    """For each second. It only ever decides what time is announced."""
+
+    operations: float
+    bytes: float
+
+
+def speed(device: torch.device, dtype: torch.dtype, width: int) -> Speed:
+    """Of matrix products like those of a model of this width, and of copying."""
+    rows, width = (512, min(width, 1024)) if device.type == "cpu" else (4096, width)
+    left, right = (torch.ones(count, width, device=device, dtype=dtype) for count in (rows, 2 * width))
+    block = torch.ones(8 * rows * width, device=device)
+    return Speed(
+        4 * rows * width**2 / _best_seconds(lambda: (left @ right.T)[0, 0].item()),
+        2 * block.nbytes / _best_seconds(lambda: block.clone()[0].item()),
+    )
 
 
 def describe(device: torch.device) -> str:
@@ -75,9 +106,9 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def best_seconds(work: Callable[[], Any], repeats: int) -> float:
+def _best_seconds(work: Callable[[], Any]) -> float:
     times = []
-    for _ in range(repeats):
+    for _ in range(8):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

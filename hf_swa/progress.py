@@ -21,7 +21,7 @@ def progress(name: str, unit: str, items: Iterable[Any] | None = None, **options
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         return tqdm.auto.tqdm(items, desc=name, unit=unit, **options)
     line = "{desc}: {n_fmt}/{total_fmt} {unit}s, {elapsed} so far, {remaining} left{postfix}"
-    pace = {"mininterval": LOG_SECONDS, "miniters": 1, "position": 0}
+    pace: dict[str, Any] = {"mininterval": LOG_SECONDS, "miniters": 1, "position": 0}
     return _Lines(items, desc=name, unit=unit, bar_format=line, **pace, **options)
 
 

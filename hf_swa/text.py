@@ -1,6 +1,15 @@
 """Figures and tables as plain text."""
 
+import re
 from collections.abc import Sequence
+
+_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def read_size(text: object) -> float | None:
+    """The bytes in a size such as 2GiB or 500 MB."""
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(|[kmg]i?)b", str(text).strip().lower())
+    return float(found[1]) * _BYTES[found[2]] if found else None
 
 
 def size(count: float) -> str:

@@ -5,9 +5,9 @@ window: 4096
 full: 0.25
 objective: distill
 data: emozilla/pg19
+effort: max
 steps: 500
 train_length: 16384
 batch_size: 8
 learning_rate: 2.0e-4
-gradient_checkpointing: true
 dtype: bfloat16

@@ -4,10 +4,10 @@ model: meta-llama/Llama-3.1-8B-Instruct
 window: 1024
 full: 0.25
 objective: distill
+effort: max
 steps: 500
 train_length: 4096
 batch_size: 4
 learning_rate: 2.0e-4
 load_in_4bit: true
-gradient_checkpointing: true
 dtype: bfloat16

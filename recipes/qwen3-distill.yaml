@@ -4,9 +4,9 @@ model: Qwen/Qwen3-4B
 window: 1024
 full: 0.25
 objective: distill
+effort: max
 steps: 500
 train_length: 4096
 batch_size: 4
 learning_rate: 2.0e-4
-gradient_checkpointing: true
 dtype: bfloat16

@@ -6,9 +6,9 @@ full: 0.25
 objective: lm
 data: HuggingFaceFW/fineweb-edu
 data_config: sample-10BT
+effort: max
 steps: 1000
 train_length: 8192
 batch_size: 8
 learning_rate: 1.0e-4
-gradient_checkpointing: true
 dtype: bfloat16

@@ -5,6 +5,7 @@ window: 256
 full: 0.25
 objective: chat
 data: HuggingFaceTB/smol-smoltalk
+effort: high
 steps: 500
 train_length: 2048
 batch_size: 8

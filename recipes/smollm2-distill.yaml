@@ -4,6 +4,5 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 window: 128
 full: 0.25
 objective: distill
-calibration_steps: 120
-steps: 140
+effort: high
 train_length: 1024

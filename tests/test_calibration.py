@@ -1,5 +1,6 @@
 """Choosing heads."""
 
+import copy
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 import hf_swa
 from hf_swa.adapt.budget import kv_bytes
 from hf_swa.adapt.passes import gated_plan, unpatched_plan
+from hf_swa.data.sampling import sample_corpus, sample_documents
 
 from .models import DEVICE, HYBRID, close, pair, tiny, tiny_tokenizer, tokens
 
@@ -45,8 +47,7 @@ def test_it_finds_the_only_heads_that_matter(unit, full, heads, text_file):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("state", ["stock", "patched", "peft"])
-def test_it_leaves_the_model_and_the_random_state_as_they_were(family, state, monkeypatch):
-    monkeypatch.setattr("hf_swa.data.sampling.SECONDS", 0)
+def test_it_leaves_the_model_and_the_random_state_as_they_were(family, state):
     model, ids = small(family), tokens(1, 30)
     if state == "patched":
         hf_swa.set_backend(hf_swa.patch(model, window=5), "portable")
@@ -60,7 +61,9 @@ def test_it_leaves_the_model_and_the_random_state_as_they_were(family, state, mo
         return model(ids).logits.tolist(), flags, attachment, model.config.to_dict(), torch.get_rng_state().tolist()
 
     before = snapshot()
-    assert hf_swa.calibrate(model, TOKENIZER, window=16, full=0.3, calibration_steps=2).num_full_heads == 3
+    assert (
+        hf_swa.calibrate(model, TOKENIZER, window=16, full=0.3, effort="low", calibration_steps=2).num_full_heads == 3
+    )
     assert snapshot() == before
 
 
@@ -98,6 +101,7 @@ def test_layers_with_a_narrower_window_of_their_own_take_none_of_the_budget(text
     ("options", "message"),
     [
         ({"full": 25}, "share from 0 to 1"),
+        ({"effort": "huge"}, "low or medium"),
         ({"unit": "row"}, "unit must be"),
         ({"kv_budget": "1GiB"}, "kv_length"),
         ({"kv_budget": "lots", "kv_length": 100}, "a size such as"),
@@ -108,3 +112,42 @@ def test_layers_with_a_narrower_window_of_their_own_take_none_of_the_budget(text
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         hf_swa.calibrate(small(), TOKENIZER, **{"window": 16, **options})
+
+
+def test_weights_are_frozen_while_it_runs_and_a_slow_dtype_is_avoided(text_file, monkeypatch):
+    monkeypatch.setattr("hf_swa.machine.has_bfloat16", lambda _: False)
+    model, seen = small().cpu().bfloat16(), set()
+    model.lm_head.requires_grad_(False)
+    options = {"window": 16, "data": text_file, "calibration_steps": 3}
+    expected = hf_swa.calibrate(copy.deepcopy(model).float(), TOKENIZER, **options)
+
+    def snapshot():
+        return [(p.dtype, p.data_ptr(), p.requires_grad, p.sum().item()) for p in model.parameters()]
+
+    before, layer = snapshot(), model.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda module, _, out: seen.add((out.dtype, module.weight.requires_grad)))
+    assert hf_swa.calibrate(model, TOKENIZER, **options) == expected
+    assert seen == {(torch.float32, False)} and snapshot() == before
+    layer.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        hf_swa.calibrate(model, TOKENIZER, **options)
+    assert snapshot() == before
+
+
+def test_own_samples_depend_on_neither_the_batch_nor_the_count():
+    model = small()
+    few, more, other = (
+        sample_corpus(model, TOKENIZER, count, 60, seed, batch)
+        for count, seed, batch in ((8, 0, 3), (12, 0, 12), (8, 1, 8))
+    )
+    for part, longer, different in zip(few, more, other, strict=True):
+        texts = [[document.ids.tolist() for document in each[: len(part)]] for each in (part, longer, different)]
+        assert texts[0] == texts[1] != texts[2]
+
+
+def test_own_samples_follow_the_models_distribution():
+    model, chances = small(), torch.tensor([0.6, 0.3, 0.1])
+    logits = torch.full((len(TOKENIZER),), -99.0).index_copy(0, torch.tensor([10, 11, 12]), chances.log()).to(DEVICE)
+    model.lm_head.register_forward_hook(lambda _, __, out: logits.expand_as(out))
+    drawn = torch.tensor([ids[-50:] for ids in sample_documents(model, TOKENIZER, 64, 100, 0, 64)])
+    close(drawn.flatten().bincount()[10:] / drawn.numel(), chances, 0.02)

@@ -1,6 +1,7 @@
 """The commands, end to end, on tiny models."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,18 +10,27 @@ from safetensors.torch import load_file, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
-from hf_swa import cli
+from hf_swa import cli, machine
 from hf_swa.adapt import calibration, objectives
+from hf_swa.adapt.effort import EFFORTS, Effort
 from hf_swa.evaluation import scoring
 
 from .models import close, tokens
 
-QUICK = {"window": 16, "calibration_steps": 3, "steps": 6, "save_steps": 2, "samples": 2, "lengths": [96, 192]}
+QUICK = {
+    "effort": "low",
+    "window": 16,
+    "calibration_steps": 3,
+    "steps": 6,
+    "save_steps": 2,
+    "samples": 2,
+    "lengths": [96, 192],
+}
 
 
 def flags(**options):
     return [
-        f"--{name.replace('_', '-')}={','.join(map(str, v)) if isinstance(v, list) else v}"
+        f"--{name.replace('_', '-')}" + ("" if v is True else f"={','.join(map(str, v)) if isinstance(v, list) else v}")
         for name, v in options.items()
     ]
 
@@ -41,17 +51,18 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_convert_with_no_data(family, saved_model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hf_swa.data.sampling.SECONDS", 0)
+def test_convert_with_no_data(family, saved_model, tmp_path, capsys):
     out = tmp_path / "out"
     assert run("convert", saved_model(family), out=out, **QUICK) == 0
     printed = capsys.readouterr()
     assert all(word in printed.out for word in ("Before", "After", "Needle grid", "Perplexity", "3 of 12 KV heads"))
     assert all(word in printed.err for word in ("Sampling", "Calibrating", "Training", "Needle grid"))
+    assert printed.err.startswith("Expected: ") and "\r" not in printed.err and printed.err.count("\n") < 25
     results, ids = json.loads((out / "results.json").read_text()), tokens(1, 60).cpu()
     model = hf_swa.load(out)
     assert results["format_version"] == 2
     assert hf_swa.get_pattern(model).to_dict() == results["pattern"]
+    assert hf_swa.Pattern.read(out / "pattern.json") == hf_swa.get_pattern(model)
     assert len(results["after"]["needle"]) == 2 * 5 * 2
     assert results["after"]["kv_bytes"] < results["before"]["kv_bytes"] / 2
     assert AutoTokenizer.from_pretrained(out).chat_template
@@ -61,6 +72,26 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys, monkeypatch
     assert (out / "report.html").read_text().count("data:image/png") == 3
     for name in ("README.md", "report.html", "results.json", "config.json"):
         assert str(tmp_path.parent) not in (out / name).read_text()
+
+
+def test_the_work_follows_the_effort_and_not_the_machines_speed(saved_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "high", Effort(documents=4, calibration_steps=2, steps=3, samples=1))
+    (tmp_path / "recipe.yaml").write_text(f"model: {saved_model()}\nwindow: 16\nlengths: [96]\neffort: High")
+    found = []
+    for speed, announced in ((1e12, "under a minute"), (1e4, r"about [\d.]+ h")):
+        monkeypatch.setattr(machine, "speed", lambda *_, speed=speed: machine.Speed(speed, speed))
+        found.append(untimed(hf_swa.convert(tmp_path / "recipe.yaml", out=tmp_path / str(speed))))
+        assert re.match(f"Expected: {announced}", capsys.readouterr().err)
+    assert found[0] == found[1]
+    assert {"effort": "high", "calibration_steps": 2, "training_steps": 3, "samples": 1}.items() <= found[0][
+        "settings"
+    ].items()
+
+
+def test_running_out_of_memory_gets_a_message(saved_model, text_file, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(objectives, "self_distillation", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    assert run("train", saved_model(), out=tmp_path, window=16, data=text_file) == 1
+    assert "out of memory" in capsys.readouterr().err
 
 
 def test_the_stages_alone_equal_convert_and_before_is_a_fresh_load(saved_model, text_file, tmp_path):
@@ -114,7 +145,7 @@ def test_weights_keep_their_dtype_and_a_models_name_stays_text(saved_model, text
     hf_swa.convert(folder, out=tmp_path / "out", data=text_file, full=0, dtype="float32", **QUICK)
     assert {weight.dtype for weight in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
     assert "&lt;script&gt;" in (page := (tmp_path / "out/report.html").read_text()) and "<script>" not in page
-    assert r"&lt;script&gt;\[a\](b)" in (tmp_path / "out/README.md").read_text()
+    assert "script" not in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -132,6 +163,12 @@ def test_weights_keep_their_dtype_and_a_models_name_stays_text(saved_model, text
         ({"pattern": "missing.json"}, "give one or the other"),
         ({"objective": "lm"}, "needs data"),
         ({"lora_targets": ["w_proj"]}, "no module w_proj"),
+        ({"lora_rank": 10**9}, "lora_rank must be at most 256"),
+        ({"steps": 10**30}, "steps must be at most"),
+        ({"batch_size": 10**9}, "batch_size must be at most"),
+        ({"learning_rate": 1e300}, "at most 1e30"),
+        ({"max_memory": "20"}, "a size such as"),
+        ({"max_memory": "1MiB"}, "No flags would make it fit"),
         ({"device": "nowhere"}, "device"),
         ({"tasks": ["no_such_task"]}, "unknown lm-eval tasks"),
         ({"model": "nobody/no-such-model"}, "cannot load the model nobody/no-such-model"),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import hf_swa
+from hf_swa.adapt.effort import EFFORTS, Effort
 
 from .test_eval_command import write_task
 
@@ -16,7 +17,7 @@ from .test_eval_command import write_task
 @pytest.fixture
 def example(saved_model, monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_swa.machine.affordable", lambda *_, **__: 2)
+    monkeypatch.setitem(EFFORTS, "medium", Effort(4, 2, 2, 2))
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, str(saved_model()), *map(str, arguments)])

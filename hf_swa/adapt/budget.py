@@ -14,11 +14,11 @@ from ..cache import allocated_slots
 from ..errors import InputError
 from ..families import head_width, kv_heads, native_windows, softmax_layers
 from ..pattern import Layers, Pattern, check_format, own_layers, share, whole_number
+from ..text import read_size
 
 FORMAT_VERSION = 1
 DEFAULT_FULL = 0.25
 UNITS = ("head", "layer")
-_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,13 @@ class Scores:
         return scores
 
 
+def stored_dtype(config: Any) -> torch.dtype:
+    """`save_pretrained` leaves only its name in a model's config."""
+    return getattr(torch, str(config.dtype or "float32").removeprefix("torch."))
+
+
 def _slot_bytes(config: Any) -> int:
-    return 2 * head_width(config) * (config.dtype or torch.float32).itemsize
+    return 2 * head_width(config) * stored_dtype(config).itemsize
 
 
 def seen_bytes(config: Any, layers: Layers, length: int) -> int:
@@ -89,10 +94,10 @@ class Budget:
             self.count = self._affordable(kv_budget, whole_number("kv_length", kv_length, 1))
 
     def _affordable(self, budget: Any, length: int) -> int:
-        found = re.fullmatch(r"(\d*\.?\d+)\s*(?:(|[kmg]i?)b)?", str(budget).strip().lower())
-        if not found or (found[2] is None and float(found[1]) > 1):
-            raise InputError(f"kv_budget must be a size such as 2GiB, or a share such as 0.3, got {budget!r}")
-        limit = float(found[1]) * (kv_bytes(self.config, None, length) if found[2] is None else _BYTES[found[2]])
+        if (limit := read_size(budget)) is None:
+            if not re.fullmatch(r"\d*\.?\d+", str(budget).strip()) or float(budget) > 1:
+                raise InputError(f"kv_budget must be a size such as 2GiB, or a share such as 0.3, got {budget!r}")
+            limit = float(budget) * kv_bytes(self.config, None, length)
         # Layers with no window of their own cost most, so a count that fits with them first fits in any order.
         windows = native_windows(self.config)
         order = sorted(self.choices, key=lambda choice: -(windows[choice[0]] or length))

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .. import machine
 from ..attachment import attachment_of
@@ -23,17 +22,19 @@ from ..data.corpus import prose, read_corpus
 from ..data.files import Data
 from ..data.prompts import Sample
 from ..data.retrieval import RetrievalSamples
-from ..data.sampling import sample_corpus
+from ..data.sampling import corpus_size, sample_corpus
 from ..errors import InputError, UnsupportedError
-from ..families import is_encoder, kv_heads, logits_of, native_windows, transformers_models
+from ..families import context_of, is_encoder, kv_heads, logits_of, native_windows, transformers_models
+from ..footprint import Footprint
 from ..patching import patch, set_backend, unpatch
 from ..pattern import DEFAULT_SINKS, Pattern, whole_number
+from ..progress import progress
+from .activations import activations
 from .budget import Budget, Scores
+from .effort import DEFAULT_EFFORT, effort_named
 from .losses import divergence
 from .passes import gated_plan, unpatched_plan
 
-SECONDS = 170
-PASSES = 5.0  # a step costs about this many forward passes
 LEARNING_RATE = 0.06
 LAST_SHARE = 0.08  # of the gates' sum, at the last step
 
@@ -48,7 +49,7 @@ class Focus(NamedTuple):
 
     def fitted(self, config: Any, start: Pattern) -> "Focus":
         scale = min(max(start.window // 512, 1), 4)
-        length = min(self.length * scale + start.sinks // 8 * 8, config.max_position_embeddings)
+        length = min(self.length * scale + start.sinks // 8 * 8, context_of(config))
         return self._replace(window=min(self.window * scale, start.window), length=length)
 
 
@@ -74,6 +75,7 @@ def calibrate(
     kv_length: int | None = None,
     data: str | os.PathLike[str] | None = None,
     column: str | None = None,
+    effort: str = DEFAULT_EFFORT,
     calibration_steps: int | None = None,
     scores: str | os.PathLike[str] | None = None,
     save_scores: str | os.PathLike[str] | None = None,
@@ -86,14 +88,16 @@ def calibrate(
         unit: "head", or "layer" to keep whole layers full.
         kv_budget: Instead of `full`: the cache's size at `kv_length` tokens, as "2GiB" or a share of the unpatched.
         data: A file or Hub dataset to hide facts in, read from `column`. By default, the model's own samples.
-        calibration_steps: By default, as many as the machine does in about three minutes.
+        effort: "low", "medium", "high" or "max": how much text is sampled, and the default of `calibration_steps`.
         scores: A file of scores from an earlier run, so that none is needed now.
         save_scores: Where to write the scores.
     """
     top, start = transformers_models(model)[0], Pattern(window, sinks)
     check_has_effect(top.config, start)
     budget, unaffected = Budget(top.config, start, unit, full, kv_budget, kv_length), window + sinks
-    steps = None if calibration_steps is None else whole_number("calibration_steps", calibration_steps, 1)
+    level = effort_named(effort)
+    steps = level.calibration_steps if calibration_steps is None else calibration_steps
+    steps = whole_number("calibration_steps", steps, 1)
     if is_encoder(top.config) and scores is None:
         raise UnsupportedError("calibration needs a causal language model, not an encoder")
     if top.get_output_embeddings() is None and scores is None:
@@ -103,10 +107,19 @@ def calibrate(
     found = None if scores is None else Scores.read(scores, top.config, unit)
     if found is None and (budget.needs_scores or save_scores is not None):
         corpus = None if data is None else read_corpus(Data(os.fspath(data), column), tokenizer, unaffected, 0, False)
-        with _borrowed(model):
-            speed, focus = machine.seconds_per_token(top), choose_focus(budget)
-            text = prose((corpus or sample_corpus(top, tokenizer, unaffected, speed, seed)).train, tokenizer)
-            found = score_heads(top, tokenizer, budget, focus, text, steps or default_steps(focus, speed), seed)
+        with _borrowed(model), _in_a_fast_dtype(top), machine.current(top.device):
+            focus, footprint, room = (
+                choose_focus(budget),
+                Footprint(top.config, top.dtype),
+                machine.free_memory(top.device),
+            )
+            if corpus is None:
+                count, length = corpus_size(top.config, unaffected, level.documents)
+                corpus = sample_corpus(
+                    top, tokenizer, count, length, seed, footprint.sampling_batch(count, length, room)
+                )
+            mode = "keep" if footprint.calibration(focus.length, "keep") <= room else "recompute"
+            found = score_heads(top, tokenizer, budget, focus, prose(corpus.train, tokenizer), steps, seed, mode)
     if found and save_scores is not None:
         Path(save_scores).write_text(json.dumps(found.to_dict()), encoding="utf-8")
     return budget.choose(found)
@@ -115,19 +128,48 @@ def calibrate(
 @contextlib.contextmanager
 def _borrowed(model: Any) -> Iterator[None]:
     """Unpatched and in evaluation mode for a while."""
-    attachment = attachment_of(transformers_models(model)[-1])
+    attachment = attachment_of(base := transformers_models(model)[-1])
     modes = [(module, module.training) for module in model.modules()]
     try:
         unpatch(model).eval()
         yield
     finally:
         set_backend(patch(model, attachment.pattern), attachment.backend) if attachment else unpatch(model)
+        if attachment and (restored := attachment_of(base)):
+            restored.origin = attachment.origin  # of the weights as they were loaded, which may have been trained since
         for module, training in modes:
             module.training = training
 
 
+@contextlib.contextmanager
+def _in_a_fast_dtype(model: Any) -> Iterator[None]:
+    """On a CPU, what the command line would compute in. Afterwards each weight has its own tensor again."""
+    dtype = getattr(torch, machine.choose_dtype(model.dtype, model.device))
+    converts = model.device.type == "cpu" and not getattr(model, "is_quantized", False)
+    own = [(p, p.data) for p in model.parameters() if converts and p.dtype == model.dtype != dtype]
+    try:
+        for parameter, data in own:
+            parameter.data = data.to(torch.float32)  # which holds float16 exactly too
+        yield
+    finally:
+        for parameter, data in own:
+            parameter.data = data
+
+
+@contextlib.contextmanager
+def _frozen(model: Any) -> Iterator[None]:
+    """Or every layer would keep its input, for a gradient of its weights that nobody asks for."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        model.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
 def check_has_effect(config: Any, pattern: Pattern) -> None:
-    if (context := config.max_position_embeddings) <= pattern.window + pattern.sinks:
+    if (context := context_of(config)) <= pattern.window + pattern.sinks:
         raise InputError(
             f"the model takes at most {context} tokens, so a window of {pattern.window} with {pattern.sinks} sinks "
             "changes nothing; choose a smaller window"
@@ -138,11 +180,7 @@ def check_has_effect(config: Any, pattern: Pattern) -> None:
 
 def reach(config: Any, pattern: Pattern) -> int:
     """The longest distance that samples show the model."""
-    return min(max(32 * pattern.window, 4096), config.max_position_embeddings)
-
-
-def default_steps(focus: Focus, seconds_per_token: float) -> int:
-    return machine.affordable(SECONDS, PASSES * focus.length * seconds_per_token, least=20, most=200)
+    return min(max(32 * pattern.window, 4096), context_of(config))
 
 
 def _project(gates: Tensor, total: float) -> Tensor:
@@ -189,9 +227,9 @@ def _loss(focus: Focus, head: Any, student: Tensor, teacher: Tensor, scored: Ten
 @torch.inference_mode(False)
 @torch.enable_grad()
 def score_heads(
-    model: Any, tokenizer: Any, budget: Budget, focus: Focus, text: np.ndarray, steps: int, seed: int
+    model: Any, tokenizer: Any, budget: Budget, focus: Focus, text: np.ndarray, steps: int, seed: int, mode: str
 ) -> Scores:
-    """Leaves the model patched."""
+    """Leaves the model patched. `mode` says what becomes of the activations."""
     config, samples = model.config, prepare(model, tokenizer, budget.start, focus, text, seed)
     gates = torch.ones(len(budget.layers), kv_heads(config) if budget.unit == "head" else 1, requires_grad=True)
     optimizer, history = torch.optim.Adam([gates], lr=LEARNING_RATE), []
@@ -201,9 +239,10 @@ def score_heads(
         whole[budget.layers] = values
         return whole
 
-    for step in tqdm(range(steps), desc="Calibrating", unit="step"):
-        loss = _loss(focus, logits_of(model), *hidden_states(model, samples[step], spread(gates)))
-        (gradient,) = torch.autograd.grad(loss, gates)
+    for step in progress("Calibrating", "step", range(steps)):
+        with _frozen(model), activations(model, mode):
+            loss = _loss(focus, logits_of(model), *hidden_states(model, samples[step], spread(gates)))
+            (gradient,) = torch.autograd.grad(loss, gates)
         if not gradient.isfinite().all():
             raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")
         gates.grad = gradient / (gradient.norm() + 1e-12)  # every sample gets an equal say

@@ -3,22 +3,25 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import PartialState
+from accelerate.state import AcceleratorState
 from torch import Tensor
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from .. import overrides
-from ..attachment import CHECKPOINTING_NAMES
 from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
 from ..errors import UnsupportedError
+from ..progress import progress
 from . import objectives
+from .activations import activations
 from .lora import add_adapter
 
-CHECKPOINT_ABOVE = 2**27  # tokens x width x layers at which activations are recomputed instead of kept
 Samples = PackedSamples | RetrievalSamples
 
 
@@ -26,11 +29,12 @@ Samples = PackedSamples | RetrievalSamples
 class Schedule:
     objective: str
     steps: int
+    processes: int
     accumulation: int  # samples in a step, for each process
     learning_rate: float
     lora_rank: int
     lora_targets: list[str] | None
-    gradient_checkpointing: bool | None
+    activations: str
     save_steps: int
     seed: int
 
@@ -69,25 +73,40 @@ class _StopAtNan(TrainerCallback):
             )
 
 
-class _Progress(ProgressCallback):
+class _Progress(TrainerCallback):
+    bar: Any = None
+
+    def on_train_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        hidden = not state.is_world_process_zero
+        self.bar = progress("Training", "step", total=state.max_steps, initial=state.global_step, disable=hidden)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.bar.update()
+
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        if self.training_bar is not None and "loss" in logs:
-            self.training_bar.set_description("Training", refresh=False)
-            self.training_bar.set_postfix(loss=logs["loss"])
+        if "loss" in logs:
+            self.bar.set_postfix(loss=logs["loss"], refresh=False)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.bar.close()
 
 
-def train_adapter(model: Any, sources: Sequence[Samples], schedule: Schedule, folder: Path) -> Path:
-    """Returns the folder of the trained adapter. A run that `folder` holds is resumed."""
-    set_seed(schedule.seed)
-    if schedule.objective == "distill":
-        _switch_dropout_off(model)  # student and teacher must see the same function
-    size = sources[0].length * model.config.hidden_size * model.config.num_hidden_layers
-    if size > CHECKPOINT_ABOVE if schedule.gradient_checkpointing is None else schedule.gradient_checkpointing:
-        getattr(model, next(f"{name}_enable" for name in CHECKPOINTING_NAMES if hasattr(model, f"{name}_enable")))()
-    adapted = add_adapter(model, schedule.lora_rank, schedule.lora_targets)
-    loss = objectives.self_distillation if schedule.objective == "distill" else objectives.next_token
-    overrides.install(model, "forward", loss)
-    arguments = TrainingArguments(
+def _arguments_for(device: torch.device, processes: int) -> Any:
+    """In one process, `TrainingArguments` would take GPU 0 wherever the model is, and DataParallel over the rest."""
+
+    class OnOneDevice(TrainingArguments):
+        @cached_property
+        def _setup_devices(self) -> torch.device:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            self.distributed_state, self._n_gpu = PartialState(cpu=self.use_cpu), int(not self.use_cpu)
+            self.distributed_state.device = device  # the Trainer's Accelerator shares this state
+            return device
+
+    return OnOneDevice if processes == 1 else TrainingArguments
+
+
+def make_trainer(model: Any, samples: Any, schedule: Schedule, folder: Path, device: torch.device) -> Trainer:
+    arguments = _arguments_for(device, schedule.processes)(
         str(folder),
         max_steps=schedule.steps,
         per_device_train_batch_size=1,
@@ -98,21 +117,32 @@ def train_adapter(model: Any, sources: Sequence[Samples], schedule: Schedule, fo
         save_steps=schedule.save_steps,
         save_total_limit=2,
         seed=schedule.seed,
-        use_cpu=model.device.type == "cpu",
+        use_cpu=device.type == "cpu",
         ddp_find_unused_parameters=False,
         remove_unused_columns=False,
         dataloader_pin_memory=False,
         disable_tqdm=True,
     )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # several GPUs need a process each, not DataParallel
-    samples = _Turns(sources, schedule.steps * schedule.accumulation * arguments.world_size)
-    trainer = _AdapterTrainer(adapted, arguments, train_dataset=samples, callbacks=[_StopAtNan(), _Progress()])
+    trainer = _AdapterTrainer(model, arguments, train_dataset=samples, callbacks=[_StopAtNan(), _Progress()])
     trainer.remove_callback(PrinterCallback)
     if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
         raise UnsupportedError("training supports FSDP version 2 only; set fsdp_version: 2 in the accelerate config")
-    last = last_whole_checkpoint(folder)
-    if last is None or last.name != f"checkpoint-{schedule.steps}":
-        trainer.train(last and str(last))  # which saves at its last step
+    return trainer
+
+
+def train_adapter(model: Any, sources: Sequence[Samples], schedule: Schedule, folder: Path) -> Path:
+    """Returns the folder of the trained adapter. A run that `folder` holds is resumed."""
+    set_seed(schedule.seed)
+    if schedule.objective == "distill":
+        _switch_dropout_off(model)  # student and teacher must see the same function
+    adapted = add_adapter(model, schedule.lora_rank, schedule.lora_targets)
+    loss = objectives.self_distillation if schedule.objective == "distill" else objectives.next_token
+    overrides.install(model, "forward", loss)
+    samples = _Turns(sources, schedule.steps * schedule.accumulation * schedule.processes)
+    trainer, last = make_trainer(adapted, samples, schedule, folder, model.device), last_whole_checkpoint(folder)
+    if steps_done(folder) < schedule.steps:
+        with activations(model, schedule.activations):
+            trainer.train(last and str(last))  # which saves at its last step
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.free_memory()
     return folder / f"checkpoint-{schedule.steps}"
@@ -126,9 +156,17 @@ def _switch_dropout_off(model: Any) -> None:
             module.attention_dropout = 0.0
 
 
+def steps_done(folder: Path) -> int:
+    return _step_of(last) if (last := last_whole_checkpoint(folder)) else 0
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.split("-")[1])
+
+
 def last_whole_checkpoint(folder: Path) -> Path | None:
     """The Trainer writes its state last, so a checkpoint that a kill cut short has none, or a broken one."""
-    for checkpoint in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(path.name.split("-")[1])):
+    for checkpoint in sorted(folder.glob("checkpoint-*"), key=_step_of, reverse=True):
         try:
             json.loads((checkpoint / "trainer_state.json").read_bytes())
         except (OSError, ValueError):

@@ -1,27 +1,21 @@
 """The training stage of a job."""
 
-import importlib.util
+import os
 import shutil
-from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from .. import machine
 from ..adapt import calibration
 from ..checkpoint.adapters import CONFIG_FILE, WEIGHTS_FILE
-from ..data.corpus import prose
 from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
 from ..errors import InputError
 from ..families import native_windows
 from ..patching import patch
 from ..pattern import NO_SOFTMAX
-from .job import MOST_DEFAULT_STEPS, Job
-
-SECONDS = 400
-PASSES = 5.0  # a sample costs about this many forward passes
+from .job import Job
 
 
 class Adaptation:
@@ -34,8 +28,8 @@ class Adaptation:
             raise InputError(f"batch_size {job.batch_size} does not divide among {job.processes.count} processes")
         if options.objective != "distill" and job.data is None:
             raise InputError(f"the {options.objective} objective needs data; give --data")
-        if options.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
-            raise InputError("load_in_4bit needs bitsandbytes; install it with `pip install bitsandbytes`")
+        if options.lora_rank > (most := max(job.source.config.hidden_size, 256)):
+            raise InputError(f"lora_rank must be at most {most}, as no layer could use more; got {options.lora_rank}")
         if getattr(job.source.config, "quantization_config", None):
             raise InputError("an adapter cannot be merged exactly into quantized weights; give the unquantized model")
         if options.lora_targets:
@@ -51,25 +45,31 @@ class Adaptation:
 
         return add_adapter(model, self.job.options.lora_rank, self.job.options.lora_targets)
 
-    @cached_property
-    def steps(self) -> int:
-        job = self.job
-        if job.options.steps is not None:
-            return job.options.steps
-        each = PASSES * job.train_length * job.batch_size / job.processes.count * job.machine["seconds_per_token"]
-        return machine.affordable(SECONDS, each, least=20, most=MOST_DEFAULT_STEPS)
+    def workload(self) -> dict[str, Any]:
+        from ..adapt.trainer import steps_done
+
+        job, is_sharded = self.job, os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        left = 0 if job.workspace.is_done("saved") else job.steps - steps_done(job.workspace.work / "training")
+        flags = {name: getattr(job.options, name) for name in ("lora_rank", "lora_targets", "gradient_checkpointing")}
+        return flags | {
+            "steps": left,
+            "train_length": job.train_length,
+            "accumulation": job.batch_size // job.processes.count,
+            "distills": job.options.objective == "distill",
+            "shards": job.processes.count if is_sharded else 1,
+        }
 
     @property
     def settings(self) -> dict[str, Any]:
         names = ("objective", "learning_rate", "lora_rank", "load_in_4bit")
         settings = {
-            "training_steps": self.steps,
+            "training_steps": self.job.steps,
             "train_length": self.job.train_length,
             "batch_size": self.job.batch_size,
         }
         return (
             settings | {name: getattr(self.job.options, name) for name in names}
-            if self.steps
+            if self.job.steps
             else {"training_steps": 0}
         )
 
@@ -83,23 +83,19 @@ class Adaptation:
         job.processes.wait()  # all have looked at the folder before any writes to it
         folder = job.workspace.work / "training"
         with job.processes.main_first():
-            pattern, steps = job.pattern, self.steps
+            pattern, steps = job.pattern, job.steps
             sources = self._sources() if steps and not is_saved else []
-            job.machine  # noqa: B018 - measured once, by the main process
+            if job.processes.is_main and sources:
+                job.workspace.claim()
         adapter = None
         if sources:
-            shared = (
-                "objective",
-                "learning_rate",
-                "lora_rank",
-                "lora_targets",
-                "gradient_checkpointing",
-                "save_steps",
-                "seed",
-            )
-            accumulation = job.batch_size // job.processes.count
+            shared = ("objective", "learning_rate", "lora_rank", "lora_targets", "save_steps", "seed")
             schedule = Schedule(
-                steps=steps, accumulation=accumulation, **{name: getattr(options, name) for name in shared}
+                steps=steps,
+                processes=job.processes.count,
+                accumulation=job.batch_size // job.processes.count,
+                activations=job.fit.training,
+                **{name: getattr(options, name) for name in shared},
             )
             adapter = train_adapter(patch(job.load(), pattern), sources, schedule, folder)
         if not job.processes.is_main:
@@ -116,7 +112,7 @@ class Adaptation:
         job, tokenizer = self.job, self.job.source.tokenizer
         sources: list[Any] = [self.packed] if self.packed else []
         if job.options.objective == "distill":
-            text, reach = prose(job.corpus().train, tokenizer), calibration.reach(job.source.config, job.start)
+            text, reach = job.training_text, calibration.reach(job.source.config, job.start)
             seed = job.options.seed + 1  # not calibration's samples
             sources.insert(0, RetrievalSamples(tokenizer, text, job.train_length, job.start.window, reach, seed))
         return sources

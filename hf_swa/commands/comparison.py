@@ -1,54 +1,112 @@
 """The evaluation stage of a job: the same questions for the unpatched model and for each variant."""
 
 import functools
-import gc
+import hashlib
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from .. import __version__, machine
-from ..checkpoint.card import licence_of
-from ..checkpoint.saving import weights_digest
+from ..checkpoint.files import weights_digest
+from ..checkpoint.licence import licence_of
 from ..data.corpus import prose
 from ..data.tasks import TASKS, USER_TASKS
 from ..evaluation.cost import cost
 from ..evaluation.grid import KINDS
 from ..evaluation.perplexity import by_position, perplexity
 from ..evaluation.reading import Reader
-from ..evaluation.report import report_files
+from ..evaluation.report import PICTURES, report_files
 from ..evaluation.results import FORMAT_VERSION, Results, read_results, summarize
 from ..families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
 from ..patching import patch
 from ..pattern import Pattern
+from ..progress import progress, say
 from .exam import HARNESS_OPTIONS, Exam
 from .job import Job
 from .request import Variant
 from .source import Source
 from .workspace import as_json
 
-SECONDS = {"convert": 200, "eval": 600}
 SHORT_CONTEXT = 1024  # with only longer lengths, this one is measured too, to set the threshold
 SEGMENTS = 4
+# The flags that leave the needle grid and the perplexities as they are.
+ONLY_HARNESS = {"tasks", "include_path", "task_metadata", "task_batch_size", "max_length", *HARNESS_OPTIONS} - {
+    "apply_chat_template"
+}
 
 
 class Comparison:
     """Making it checks its inputs; `run` does the work."""
 
     def __init__(self, job: Job, base: Source) -> None:
-        self.job, self.base = job, base
+        self.job, self.base, self.samples = job, base, job.options.samples or job.effort.samples
+        if job.data:
+            job.data = job.data.without(job.seen(base, *(variant.source for variant in job.variants)))
         self.exam = Exam(job, base)
+        job.identity |= {  # files count by their content, or by their size and date
+            "questions": hashlib.sha256(as_json(job.cases)).hexdigest() if job.cases else None,
+            "variants": [[source.fingerprint(), repr(pattern)] for _, source, pattern in job.variants] or None,
+            "base": None if base is job.source else [base.path, base.fingerprint()],
+            "include_path": self._digest(Path(job.options.include_path)) if job.options.include_path else None,
+            "tasks": [*job.options.tasks, self.exam.harness.digest()] if job.options.tasks else None,
+        }
+
+    def _digest(self, folder: Path) -> str:
+        """Of the tasks' definitions and code. Their documents are in the harness's own digest."""
+        out = self.job.workspace.out.absolute()
+        files = (path for path in sorted(folder.absolute().rglob("*")) if out not in path.parents and path.is_file())
+        texts = (path for path in files if path.suffix in ("", ".yaml", ".yml", ".py") and path.stat().st_size < 2**24)
+        return hashlib.sha256(b"".join(hashlib.sha256(path.read_bytes()).digest() for path in texts)).hexdigest()
+
+    @property
+    def _changes_text(self) -> bool:
+        """The model's own samples are the base's, and their length follows the window."""
+        return bool(self.job.changed & {"base", "window", "sinks"})
+
+    def workload(self) -> dict[str, Any]:
+        job, exam, options = self.job, self.exam, self.job.options
+        if not job.processes.is_main or ((job.workspace.out / "results.json").exists() and not job.changed):
+            return {}
+        own = job.patches or self.base is not job.source
+        sources = [self.base, *[job.source] * own, *(variant.source for variant in job.variants)]
+        count, length = job.sample_size
+        on_data = job.data and exam.on_data and sum(len(document.ids) for document in job.data.held_out)
+        return {
+            "documents": count * (not on_data and (self._changes_text or not job.workspace.is_done("samples"))),
+            "sides": tuple(source.config for source in sources),
+            "lengths": tuple(exam.lengths),
+            "readings": self.samples * sum((TASKS | USER_TASKS)[task].passes for task in exam.tasks),
+            "text_length": on_data or count * length // 4,
+            "stream_length": options.stream_length,
+            "max_length": exam.max_length * bool(options.tasks),
+            "task_batch_size": options.task_batch_size or 1,
+        }
+
+    def forget_what_changed(self) -> None:
+        """Earlier results move aside. Format 1 asked other questions, so its stages are never mixed with today's."""
+        workspace, changed = self.job.workspace, self.job.changed
+        stages = ["side-*", "curve-*", "model", "versions"]
+        if not (workspace.previous and self.job.processes.is_main):
+            return
+        if workspace.previous.chosen and changed <= ONLY_HARNESS | {"threshold"}:
+            stages = ["side-*-lm-eval-*"] * bool(changed & ONLY_HARNESS)
+        stages += ["samples"] * self._changes_text
+        files = ["README.md"] * (self.job.command == "convert") + ["report.html", *PICTURES, "results.json"]
+        if folder := workspace.forget(stages, files * bool(changed)):
+            say(f"Evaluating again, with a different {', '.join(sorted(changed))}. The last results are in {folder}")
+        workspace.claim()
 
     def run(self, variants: list[Variant], settings: dict[str, Any]) -> Results:
         """Measure every side, and write the results and the report."""
         job, before = self.job, Variant(self.base.name, self.base, None)
         if not (job.workspace.out / "results.json").exists():
             variants = _with_distinct_names(variants)
-            self.samples = job.options.samples or self._affordable_samples(1 + len(variants))
             sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
-            chosen = {"samples": self.samples, "tokens_of_text": len(self.text), "dtype": job.machine["dtype"]}
+            chosen = {"samples": self.samples, "tokens_of_text": len(self.text), "dtype": job.dtype}
+            chosen |= {"effort": job.options.effort, "weights": "4-bit (NF4)" if job.options.load_in_4bit else None}
             results = {
                 "format_version": FORMAT_VERSION,
                 "model": job.workspace.stage("model", self._model),
@@ -65,11 +123,6 @@ class Comparison:
         for name, data in report_files(results).items():
             job.workspace.write_once(name, data)
         return results
-
-    def _affordable_samples(self, sides: int) -> int:
-        passes = sides * sum((TASKS | USER_TASKS)[task].passes for task in self.exam.tasks)
-        each = passes * sum(self.exam.lengths) * self.job.machine["seconds_per_token"]
-        return machine.affordable(SECONDS[self.job.command], each, least=4, most=16)
 
     def _model(self) -> dict[str, Any]:
         base, config = self.base, self.base.config
@@ -88,15 +141,15 @@ class Comparison:
 
     @functools.cached_property
     def text(self) -> list[int]:
-        return prose(self.job.corpus(self.base).held_out, self.base.tokenizer).tolist()
+        corpus = self.job.data if self.job.data and self.exam.on_data else self.job.own_samples(self.base)
+        return prose(corpus.held_out, self.base.tokenizer).tolist()
 
     def _reader(self, side: Variant) -> Callable[[], Reader]:
         """Loads the model if a stage needs it, and after the previous one has been freed."""
 
         @functools.cache
         def load() -> Reader:
-            gc.collect()
-            model = self.job.load(side.source, exact=True)
+            model = self.job.load(side.source)
             return Reader(patch(model, side.pattern) if side.pattern else model)
 
         self.text  # noqa: B018 - sampling it loads a model too
@@ -121,7 +174,7 @@ class Comparison:
             "weights": weights_digest(side.source.folder()),
         }
         total = self.samples * sum(length for _, length in cells)
-        with tqdm(total=total, desc=f"Needle grid, {side.name}", unit="token") as bar:
+        with progress(f"Needle grid, {side.name}", "token", total=total) as bar:
             for task, length in cells:
                 records = stage(f"{task}-{length}", self.exam.grid.measure, task, length, self.samples, self.text)
                 measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}

@@ -3,14 +3,15 @@
 import contextlib
 import difflib
 import json
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ..adapt.effort import DEFAULT_EFFORT, EFFORTS
 from ..errors import InputError
 from ..pattern import Pattern, indices, share, whole_number
+from ..text import read_size
 
 ALL = ("convert", "calibrate", "patch", "train", "eval")
 PATTERNED = (*ALL, "inspect")
@@ -20,12 +21,16 @@ JUDGING = (*EVALUATING, "report")
 NEEDLE_TASKS = (
     "single, multikey, multivalue, multiquery, multihop, common-words, frequent-words, key-value, reasoning, or all"
 )
-AUTO = "(default: by the machine's speed)"
+AUTO = "(default: by --effort)"
+LARGEST = 2**31 - 1
 
 
-def _option(commands: tuple[str, ...], kind: Any, text: str, default: Any = None, least: int = 1) -> Any:
+def _option(
+    commands: tuple[str, ...], kind: Any, text: str, default: Any = None, least: int = 1, most: int = LARGEST
+) -> Any:
     """`kind` is a name, or a tuple of the words allowed."""
-    return field(default=default, metadata={"commands": commands, "kind": kind, "help": text, "least": least})
+    about = {"commands": commands, "kind": kind, "help": text, "least": least, "most": most}
+    return field(default=default, metadata=about)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,23 +48,25 @@ class Options:
     pattern: Any = _option(PATTERNED, "str", "a pattern.json, instead of the options above")
     unit: str = _option(PATTERNED, ("head", "layer"), "what calibration chooses (default: head)", "head")
     scores: str | None = _option(PATTERNED, "str", "the scores.json of an earlier calibration, so that none is run")
+    effort: str = _option(ALL, tuple(EFFORTS), f"how much work to do (default: {DEFAULT_EFFORT})", DEFAULT_EFFORT)
     calibration_steps: int | None = _option(ALL, "int", AUTO)
     length: int | None = _option(("inspect",), "int", "tokens of text (default: the advertised context)")
 
     data: str | None = _option(ALL, "str", "a file, a folder or a Hub dataset (default: the model's own samples)")
-    column: str | None = _option(ALL, "str", "the column of --data to read (default: text or messages)")
+    column: str | None = _option(ALL, "str", "the column of --data to read (default: by its layout)")
     data_config: str | None = _option(ALL, "str", "the Hub dataset's configuration")
     data_split: str = _option(ALL, "str", "the Hub dataset's split (default: train)", "train")
 
     objective: str = _option(TRAINING, ("distill", "lm", "chat"), "what to train for (default: distill)", "distill")
     steps: int | None = _option(TRAINING, "int", f"LoRA steps; 0 skips training {AUTO}", least=0)
     train_length: int | None = _option(TRAINING, "int", "tokens in a training sample (default: 4 to 8 windows)")
-    batch_size: int | None = _option(TRAINING, "int", "samples in a step, over all processes (default: one each)")
+    batch_size: int | None = _option(
+        TRAINING, "int", "samples in a step, over all processes (default: one each)", most=2**16
+    )
     learning_rate: float = _option(TRAINING, "rate", "default: 1e-3", 1e-3)
     lora_rank: int = _option(TRAINING, "int", "default: 16", 16)
     lora_targets: list[str] | None = _option(TRAINING, "strs", "modules to adapt (default: attention's projections)")
-    gradient_checkpointing: bool | None = _option(TRAINING, "bool", "default: on for large models and long samples")
-    load_in_4bit: bool = _option(TRAINING, "bool", "QLoRA: calibrate and train on 4-bit weights", False)
+    gradient_checkpointing: bool | None = _option(TRAINING, "bool", "default: only where memory is short")
     save_steps: int = _option(TRAINING, "int", "steps between checkpoints (default: 20)", 20)
 
     lengths: list[int] | None = _option(EVALUATING, "ints", "lengths of the needle grid (default: 2 to 16 windows)")
@@ -75,12 +82,14 @@ class Options:
     questions: str | None = _option(EVALUATING, "str", "a file with the columns document, question and answer")
     stream_length: int | None = _option(EVALUATING, "int", "tokens of --data for the perplexity by position")
     apply_chat_template: bool | None = _option(
-        EVALUATING, "bool", "default: in the grid if there is one; not in lm-eval"
+        EVALUATING, "bool", "default: in the grid for a chat model; not in lm-eval"
     )
     threshold: float | str | None = _option(
         JUDGING, "threshold", "of the effective context: a share, or ruler (default: 0.9)"
     )
-    fail_under: float | None = _option(JUDGING, "share", "exit with 1 if a task keeps less of its accuracy than this")
+    fail_under: float | None = _option(
+        JUDGING, "share", "exit with 1 if a task keeps less of its accuracy, or your own is not shown to keep it"
+    )
     base: str | None = _option(("eval",), "str", "the unpatched model to compare a checkpoint with")
     variants: list[Any] | None = _option(("eval",), "variants", "more checkpoints, pattern files or windows to compare")
 
@@ -99,12 +108,20 @@ class Options:
     seed: int = _option(ALL, "int", "default: 0", 0, least=0)
     device: str | None = _option((*ALL, "export"), "str", "default: cuda if there is one, else cpu")
     dtype: str | None = _option(ALL, ("float32", "bfloat16"), "to compute in (default: by weights and hardware)")
+    load_in_4bit: bool = _option(ALL, "bool", "compute on 4-bit weights; in training, QLoRA", False)
+    max_memory: int | None = _option(ALL, "bytes", "of the device, to plan for, as 20GiB (default: what is free)")
 
     @classmethod
     def of(cls, command: str, given: dict[str, Any]) -> "Options":
         known = {option.name: option.metadata for option in fields(cls) if command in option.metadata["commands"]}
         refuse_unknown(given, known, f"{command} has no option")
         return cls(**{name: _clean(name, value, known[name]) for name, value in given.items() if value is not None})
+
+
+# These change how a job runs or ends, and none of its results.
+ONLY_MEANS = {"device", "max_memory", "gradient_checkpointing", "save_steps", "fail_under"}
+# A folder is evaluated again when these change, and its model is kept.
+ONLY_EVALUATION = {option.name for option in fields(Options) if set(option.metadata["commands"]) <= set(JUDGING)}
 
 
 def refuse_unknown(names: Iterable[Any], known: Iterable[str], complaint: str) -> None:
@@ -119,7 +136,13 @@ def refuse_unknown(names: Iterable[Any], known: Iterable[str], complaint: str) -
 def _clean(name: str, value: Any, about: Any) -> Any:
     match kind := about["kind"]:
         case "int":
-            return whole_number(name, value, about["least"])
+            if (number := whole_number(name, value, about["least"])) <= about["most"]:
+                return number
+            expected = f"at most {about['most']:,}"
+        case "bytes":
+            if count := read_size(value):
+                return int(count)
+            expected = "a size such as 20GiB"
         case "share":
             return share(name, value)
         case "threshold":
@@ -138,9 +161,9 @@ def _clean(name: str, value: Any, about: Any) -> Any:
             return str(value)
         case "rate":
             with contextlib.suppress(TypeError, ValueError):  # YAML reads 1e-4 as text
-                if 0 < float(value) < math.inf:
+                if 0 < float(value) <= 1e30:  # the optimizer computes in float32
                     return float(value)
-            expected = "a positive number"
+            expected = "a positive number, at most 1e30"
         case "ints" | "strs":
             parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
             items = [item.strip() for part in parts for item in str(part).split(",") if item.strip()]

@@ -20,7 +20,7 @@ from .options import Options
 from .recipes import with_recipe
 from .request import Variant
 from .source import Source
-from .workspace import Workspace, as_json, recorded_job
+from .workspace import Record, Workspace, as_json, read_record
 
 Location = str | os.PathLike[str]
 
@@ -34,34 +34,40 @@ def convert(
     """
     job = Job("convert", out, *with_recipe("convert", model, recipe, options))
     adaptation, comparison = Adaptation(job), Comparison(job, job.source)
-    adaptation.run()
-    if not job.processes.is_main:
-        return None
-    saved = Source(job.workspace.out)
-    settings = {"calibration_steps": job.calibration_steps, **adaptation.settings}
-    results = comparison.run([Variant("converted", saved, saved.pattern)], settings)
-    job.workspace.write_once("README.md", model_card(job.pattern, results["model"], results).encode())
+    with job.running(adaptation, comparison):
+        comparison.forget_what_changed()
+        adaptation.run()
+        if not job.processes.is_main:
+            return None
+        saved = Source(job.workspace.out)
+        settings = {"calibration_steps": job.calibration_steps, **adaptation.settings}
+        results = comparison.run([Variant("converted", saved, saved.pattern)], settings)
+        card = model_card(job.pattern, results["model"], results, left_out=saved.left_out)
+        job.workspace.write_once("README.md", card.encode())
     return _judged(results, job.options)
 
 
 def calibrate_to_folder(model: Location, *, out: Location, **options: Any) -> Pattern:
     """Choose the full heads, and write `pattern.json` and `scores.json` to `out`."""
     job = Job("calibrate", out, model, options)
-    job.workspace.write_once("pattern.json", as_json(job.pattern.to_dict()))
+    with job.running():
+        job.write_pattern()
     return job.pattern
 
 
 def patch_to_folder(model: Location, *, out: Location, **options: Any) -> Pattern:
     """Save the model with a pattern and unchanged weights."""
     job = Job("patch", out, model, options)
-    job.save()
+    with job.running():
+        job.save()
     return job.pattern
 
 
 def train(model: Location | None = None, *, out: Location, recipe: Location | None = None, **options: Any) -> Pattern:
     """Adapt the model to a pattern with LoRA, and save it merged. `model` may be a recipe. Returns the pattern."""
     job = Job("train", out, *with_recipe("train", model, recipe, options))
-    Adaptation(job).run()
+    with job.running(adaptation := Adaptation(job)):
+        adaptation.run()
     return job.pattern
 
 
@@ -72,18 +78,21 @@ def evaluate(model: Location, *, out: Location, **options: Any) -> Results:
     comparison, variants = Comparison(job, base), job.variants
     if job.options.fail_under is not None and not (job.patches or variants or base is not job.source):
         raise InputError("fail_under compares with the unpatched model; give a --window, a pattern or a checkpoint")
-    if job.patches or base is not job.source:
-        pattern = job.pattern if job.patches else None
-        name = job.source.name if pattern == job.source.pattern else f"window {job.start.window}"
-        variants = [Variant(name, job.source, pattern), *variants]
-    before = "the same weights, unpatched" if base is job.source else base.name
-    settings = {"before": before, "after": variants[0].name} if variants else {}
-    return _judged(comparison.run(variants, settings), job.options)
+    with job.running(comparison):
+        comparison.forget_what_changed()
+        if job.patches or base is not job.source:
+            pattern = job.pattern if job.patches else None
+            name = job.source.name if pattern == job.source.pattern else f"window {job.start.window}"
+            variants = [Variant(name, job.source, pattern), *variants]
+        before = "the same weights, unpatched" if base is job.source else base.name
+        settings = {"before": before, "after": variants[0].name} if variants else {}
+        return _judged(comparison.run(variants, settings), job.options)
 
 
 def _recorded_base(source: Source) -> Source:
     """What a patched checkpoint was made from: as its folder records it, or else as its config does."""
-    if source.pattern and (made_by := recorded_job(Path(source.path))):
+    if source.pattern and (record := read_record(Path(source.path))):
+        made_by = record.job
         if Path(made_by["model"]).is_absolute() and not Path(made_by["model"]).exists():
             raise InputError(f"the model to compare with is not at {made_by['model']}; say where it is with --base")
         return Source(made_by["model"], made_by["model_version"])
@@ -96,9 +105,10 @@ def report(results: Location, *, out: Location, **options: Any) -> Results:
     given, data, workspace = Options.of("report", options), read_results(results), Workspace(out)
     data["settings"]["threshold"] = given.threshold or data["settings"]["threshold"]
     data["summary"] = summarize(data)
-    workspace.check({"command": "report", "results": hashlib.sha256(as_json(data)).hexdigest()})
-    for name, content in {"results.json": as_json(data), **report_files(data)}.items():
-        workspace.write_once(name, content)
+    with workspace.held():
+        workspace.check(Record({"command": "report", "results": hashlib.sha256(as_json(data)).hexdigest()}, {}))
+        for name, content in {"results.json": as_json(data), **report_files(data)}.items():
+            workspace.write_once(name, content)
     return _judged(data, given)
 
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
-from transformers import GenerationConfig, StoppingCriteria
+from transformers import GenerationConfig, LogitsProcessor
 
-from .. import machine
 from ..families import context_of
+from ..progress import progress
 from .corpus import Corpus, Document
 from .prompts import Frame, encode
 
-BATCH = 64
 LONGEST = 1024
-SECONDS = 70
-PASSES = 4.0  # sampling a token costs about this many times reading one
+TOP_K = 50
+NOISE = 2**20  # random numbers in the table
+HELD_OUT_EVERY = 4
 OPENINGS = (
     "The history of {} begins",
     "A short guide to {}\n\n",
@@ -37,13 +36,20 @@ TOPICS = (
 ).split(", ")
 
 
-class _Progress(StoppingCriteria):
-    def __init__(self, bar: tqdm) -> None:
-        self.bar = bar
+class _Draw(LogitsProcessor):
+    """Makes greedy decoding sample, by adding Gumbel noise that depends only on the document, the step and the token.
 
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        self.bar.update(len(input_ids))
-        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+    A random generator's draws would depend on the batch and on the device too.
+    """
+
+    def __init__(self, noise: torch.Tensor, offsets: torch.Tensor, bar: Any) -> None:
+        self.noise, self.offsets, self.bar = noise, iter(offsets.T), bar
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.bar.update(len(scores))
+        best, tokens = scores.topk(min(TOP_K, scores.shape[1]))
+        noisy = best + self.noise[(next(self.offsets)[:, None] + tokens) % NOISE]
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, noisy)
 
 
 @contextlib.contextmanager
@@ -56,44 +62,43 @@ def _only(model: Any, config: GenerationConfig) -> Iterator[None]:
         model.generation_config = own
 
 
-def sample_corpus(model: Any, tokenizer: Any, unaffected: int, seconds_per_token: float, seed: int) -> Corpus:
-    """A quarter of the documents is held out. `unaffected` is window + sinks, which the held-out text must exceed."""
-    length = min(max(3 * unaffected, 256), LONGEST, context_of(model.config) - 1)
-    count = machine.affordable(SECONDS, PASSES * length * seconds_per_token, least=16, most=256)
-    count = max(count, 4 * (unaffected // (length // 2) + 1))
-    documents = [Document(np.array(ids)) for ids in sample_documents(model, tokenizer, count, length, seed)]
-    return Corpus(documents[count // 4 :], documents[: count // 4])
+def corpus_size(config: Any, unaffected: int, documents: int) -> tuple[int, int]:
+    """How many documents of what length. `unaffected` is window + sinks, which the held-out text must exceed."""
+    length = min(max(3 * unaffected, 256), LONGEST, context_of(config) - 1)
+    return max(documents, HELD_OUT_EVERY * (unaffected // (length // 2) + 1)), length
 
 
-def sample_documents(model: Any, tokenizer: Any, count: int, length: int, seed: int) -> list[list[int]]:
-    """`count` documents of `length` tokens, each from its own opening and free of special tokens."""
+def sample_corpus(model: Any, tokenizer: Any, count: int, length: int, seed: int, batch: int) -> Corpus:
+    """Every fourth document is held out, so that no count has a run learn from what another evaluates on."""
+    documents = [Document(np.array(ids)) for ids in sample_documents(model, tokenizer, count, length, seed, batch)]
+    return Corpus([each for i, each in enumerate(documents) if i % HELD_OUT_EVERY], documents[::HELD_OUT_EVERY])
+
+
+def sample_documents(model: Any, tokenizer: Any, count: int, length: int, seed: int, batch: int) -> list[list[int]]:
+    """`count` documents of about `length` tokens, each from its own opening and free of special tokens."""
     prompts = [opening.format(topic) for opening, topic in itertools.product(OPENINGS, TOPICS)]
     random.Random(seed).shuffle(prompts)
-    start = Frame.plain(tokenizer).opening
-    encoded = [encode(tokenizer, text)[: length // 2] for text in itertools.islice(itertools.cycle(prompts), count)]
+    start, openings = (
+        Frame.plain(tokenizer).opening,
+        [encode(tokenizer, text, opens=True)[: length // 2] for text in prompts],
+    )
+    encoded, width = list(itertools.islice(itertools.cycle(openings), count)), max(map(len, openings))
     special = {
         *tokenizer.all_special_ids,
-        *tokenizer.added_tokens_decoder,
+        *getattr(tokenizer, "added_tokens_decoder", ()),
         *range(len(tokenizer), model.config.get_text_config().vocab_size),
     }
-    config = GenerationConfig(
-        do_sample=True,
-        top_k=50,
-        max_length=len(start) + length,
-        suppress_tokens=sorted(special),
-        pad_token_id=0,
-    )
+    config = GenerationConfig(max_length=len(start) + length, suppress_tokens=sorted(special), pad_token_id=0)
+    rng = np.random.default_rng(seed)
+    noise = torch.tensor(rng.gumbel(size=NOISE), dtype=torch.float32, device=model.device)
+    offsets = torch.tensor(rng.integers(NOISE, size=(count, LONGEST)), device=model.device)
     documents = []
-    total = sum(length - len(prompt) for prompt in encoded)
-    with _only(model, config), torch.random.fork_rng(), tqdm(total=total, desc="Sampling text", unit="token") as bar:
-        torch.manual_seed(seed)
-        for first in range(0, count, BATCH):
-            batch = encoded[first : first + BATCH]
-            width = max(map(len, batch))
-            mask = torch.tensor([[0] * (width - len(ids)) + [1] * (len(start) + len(ids)) for ids in batch])
-            ids = torch.tensor([[0] * (width - len(ids)) + start + ids for ids in batch])
-            out = model.generate(
-                ids.to(model.device), attention_mask=mask.to(model.device), stopping_criteria=[_Progress(bar)]
-            )
-            documents += [prompt + row[ids.shape[1] :] for prompt, row in zip(batch, out.tolist(), strict=True)]
+    with _only(model, config), progress("Sampling text", "token", total=count * (length - width)) as bar:
+        for first in range(0, count, batch):
+            rows = encoded[first : first + batch]
+            mask = torch.tensor([[0] * (width - len(ids)) + [1] * (len(start) + len(ids)) for ids in rows])
+            ids = torch.tensor([[0] * (width - len(ids)) + start + ids for ids in rows])
+            draw = _Draw(noise, offsets[first : first + batch], bar)
+            out = model.generate(ids.to(model.device), attention_mask=mask.to(model.device), logits_processor=[draw])
+            documents += [prompt + row[ids.shape[1] :] for prompt, row in zip(rows, out.tolist(), strict=True)]
     return documents
