@@ -1,22 +1,30 @@
 """Losses from hidden states, in pieces, so that the logits of all positions never exist at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 ROWS_AT_ONCE = 256
 Head = Callable[[Tensor], Tensor]
 
 
 def _mean(piece: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, target: Tensor) -> Tensor:
-    """Of no rows, zero. Each piece's logits are recomputed for the backward pass instead of kept."""
-    if len(hidden) <= ROWS_AT_ONCE:
-        return piece(hidden, target) / max(len(hidden), 1)
-    pairs = zip(hidden.split(ROWS_AT_ONCE), target.split(ROWS_AT_ONCE), strict=True)
-    return torch.stack([checkpoint(piece, *pair, use_reentrant=False) for pair in pairs]).sum() / len(hidden)
+    """Of no rows, zero. The head is frozen, so each piece's gradient is taken at once and its logits can go."""
+    if len(hidden) <= ROWS_AT_ONCE or not hidden.requires_grad:
+        return torch.stack([piece(*pair) for pair in _pairs(hidden, target)]).sum() / max(len(hidden), 1)
+    losses, gradients = [], []
+    for rows, wanted in _pairs(hidden.detach(), target):
+        loss = piece(rows.requires_grad_(), wanted)
+        gradients += torch.autograd.grad(loss, rows)
+        losses.append(loss.detach())
+    zero = ((hidden - hidden.detach()) * torch.cat(gradients)).sum()  # whose gradient is those
+    return (torch.stack(losses).sum() + zero) / len(hidden)
+
+
+def _pairs(hidden: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(hidden.split(ROWS_AT_ONCE), target.split(ROWS_AT_ONCE), strict=True)
 
 
 def divergence(head: Head, student: Tensor, teacher: Tensor) -> Tensor:
