@@ -129,12 +129,12 @@ def test_an_interrupted_convert_resumes_to_the_same_result(saved_model, text_fil
 
     count(calibration, "score_heads", None)
     count(objectives, "self_distillation", 6)
-    count(scoring, "answer_logits", 4)
+    count(scoring, "_answer_readers", 4)
     out = tmp_path / "out"
     assert run("convert", saved_model(), out=out, **options) == 130
     (out / ".hf-swa/training/checkpoint-6").mkdir()  # as a kill in the midst of a save leaves it
     assert [run("convert", saved_model(), out=out, **options) for _ in range(3)] == [130, 0, 0]
-    assert [calls.count(name) for name in ("score_heads", "self_distillation", "answer_logits")] == [1, 6 + 2, 8 + 2]
+    assert [calls.count(name) for name in ("score_heads", "self_distillation", "_answer_readers")] == [1, 6 + 2, 8 + 2]
     assert untimed(json.loads((out / "results.json").read_text())) == untimed(expected)
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "straight/model.safetensors").read_bytes()
 

@@ -50,7 +50,7 @@ def test_other_evaluation_flags_reuse_the_model_and_keep_the_last_results(
     assert untimed(hf_swa.convert(saved_model(), out=out, **options | other)) == untimed(expected)
     assert (out / "earlier/1/README.md").read_text() == "mine" != (out / "README.md").read_text()
     assert json.loads((out / "earlier/1/results.json").read_text()) == first
-    monkeypatch.delattr(scoring, "answer_logits")
+    monkeypatch.delattr(scoring, "_answer_readers")
     assert hf_swa.convert(saved_model(), out=out, threshold=0.5, **options | other)["settings"]["threshold"] == 0.5
 
 

@@ -117,7 +117,9 @@ def ask(reader, ids):
     """Questions that branch early and late, so that forks of the cache are alive together."""
     prompts = [ids[:cut] + [1] + ids[cut + 1 : -9] + [end] for cut in (100, len(ids) - 100) for end in (3, 4)]
     questions = [Question._make([None, prompt, [5, 6], *[None] * (len(Question._fields) - 3)]) for prompt in prompts]
-    return list(scoring.answer_logits(reader, questions))
+    for _, read in scoring._answer_readers(reader, questions):
+        read([5, 6])
+        del read
 
 
 def calibrate(model, window, mode):

@@ -17,7 +17,7 @@ def _mean(piece: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, target: Ten
     losses, gradients = [], []
     for rows, wanted in _pairs(hidden.detach(), target):
         loss = piece(rows.requires_grad_(), wanted)
-        gradients += torch.autograd.grad(loss, rows)
+        gradients.append(torch.autograd.grad(loss, rows)[0])
         losses.append(loss.detach())
     zero = ((hidden - hidden.detach()) * torch.cat(gradients)).sum()  # whose gradient is those
     return (torch.stack(losses).sum() + zero) / len(hidden)
