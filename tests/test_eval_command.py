@@ -13,12 +13,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
 from hf_swa import cli
+from hf_swa.data.corpus import prose, read_corpus
+from hf_swa.data.files import Data
 from hf_swa.data.tasks import TASKS
 from hf_swa.evaluation.harness import Harness
 from hf_swa.pattern import Rule
 
 from .models import tiny, tiny_tokenizer
 from .test_commands import run
+from .test_data import stories
 
 ONE = {"samples": 2, "lengths": [96], "needle_tasks": "multikey"}
 
@@ -80,6 +83,18 @@ def test_fail_under_writes_the_report_and_sets_the_exit_code(saved_model, text_f
     (tmp_path / "b.json").write_text(json.dumps(results))
     assert [run("report", tmp_path / "b.json", out=tmp_path / "b", fail_under=x) for x in (0.5, 0.7)] == [0, 1]
     assert "keeps 60.0% on multikey" in capsys.readouterr().err
+
+
+def test_eval_never_scores_what_train_has_seen(saved_model, tmp_path, capsys):
+    rows = [json.dumps({"text": text}) + "\n" for text in stories(12)]
+    (tmp_path / "a.jsonl").write_text("".join(rows))
+    assert run("train", saved_model(), out=tmp_path / "a", window=16, steps=1, data=tmp_path / "a.jsonl") == 0
+    corpus = read_corpus(Data(str(tmp_path / "a.jsonl")), tokenizer := tiny_tokenizer(), 20, 0, True)
+    results = hf_swa.evaluate(tmp_path / "a", out=tmp_path / "b", data=tmp_path / "a.jsonl", **ONE)
+    assert results["settings"]["tokens_of_text"] == len(prose(corpus.held_out, tokenizer))
+    (tmp_path / "b.txt").write_text("\n\n".join(tokenizer.decode(ids) for ids, _ in corpus.train[::-1]))
+    assert run("eval", tmp_path / "a", out=tmp_path / "c", data=tmp_path / "b.txt", **ONE) == 2
+    assert "not used in training" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("version", [1, 2])
