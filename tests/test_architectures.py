@@ -78,6 +78,8 @@ def test_a_reference_model_never_has_full_attention_in_silence(saved_model, tmp_
 
 
 def test_transformers_serve_answers_as_the_patched_model(folder, tmp_path, monkeypatch):
+    for package in ("fastapi", "uvicorn", "openai"):
+        pytest.importorskip(package)
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     messages, tokenizer = (
         [{"role": "user", "content": "Is the sun over the river?"}],

@@ -65,10 +65,9 @@ def test_an_export_that_differs_is_not_written(saved_model, tmp_path, monkeypatc
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
 def test_a_checkpoint_without_a_tokenizer_is_exported_with_its_licence_and_no_bars(family, tmp_path, capfd):
     model, ids = hf_swa.patch(tiny(family).cpu(), window=5, sinks=0), tokens(1, 30).cpu()
+    logging.enable_progress_bar()
     model.save_pretrained(tmp_path / "a")
     (tmp_path / "a/LICENSE").write_text("terms")
-    logging.enable_progress_bar()
-    capfd.readouterr()
     hf_swa.export(tmp_path / "a", out=tmp_path / "b")
     assert "\r" not in capfd.readouterr().err
     assert {path.name for path in (tmp_path / "b").iterdir()} == {

@@ -54,10 +54,10 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
     assert cli.main(["publish", str(out), "me/swa"]) == 0
     repo = hub.repos["me/swa"]
     assert repo.private and not leaks(repo)
-    assert set(repo.files) - {"pattern.json"} == {
+    assert set(repo.files) == {
         *("README.md", "chat_template.jinja", "config.json", "configuration_hf_swa.py", "generation_config.json"),
         *("heads.png", "model.safetensors", "needles.png", "perplexity.png", "report.html", "results.json"),
-        *("scores.json", "tokenizer.json", "tokenizer_config.json", "LICENSE", "USE_POLICY.md"),
+        *("scores.json", "tokenizer.json", "tokenizer_config.json", "LICENSE", "USE_POLICY.md", "pattern.json"),
     }
     assert not any(str(tmp_path.parent).encode() in data for data in repo.files.values())
     card = ModelCard(repo.files["README.md"].decode())
@@ -93,12 +93,13 @@ def test_no_text_or_path_of_the_users_is_sent_and_every_measurement_is(hub, save
     results = hf_swa.evaluate(model, out=home / "eval", **own, **harness, **grid)
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         add_fields(model / name, _name_or_path=str(base), note={SECRET: 1}, head_room=3)
-    (model / "seen.json").write_text(SECRET)
+    assert (model / "seen.json").exists()
     (model / "README.md").write_text(f"---\ntags: [generated_from_trainer]\nbase_model: {base}\n---\nFrom {base}")
     for options in ({}, {"results": home / "eval"}):
         upload = hf_swa.publish(model, "me/swa", **options)
         assert not leaks(repo := hub.repos["me/swa"]) and b'hf_swa.load("me/swa")' in repo.files["README.md"]
     assert upload.left_out["config.json"] == ["_name_or_path", "note"] and "Left out of config.json" in str(upload)
+    assert "seen.json" not in repo.files and repo.files["LICENSE.txt"] == b"terms"
     assert json.loads(repo.files["config.json"])["head_room"] == 3
     (tmp_path / "results.json").write_bytes(repo.files["results.json"])
     sent = read_results(tmp_path)

@@ -15,7 +15,6 @@ from ..errors import InputError
 from ..evaluation import summary
 from ..evaluation.results import Results, longest, select
 from ..pattern import Pattern
-from .licence import licence_of  # noqa: F401
 from .safe_results import LOCAL_MODEL, safe_results
 
 PLACEHOLDER = "path/to/this/checkpoint"

@@ -26,10 +26,6 @@ class Upload(NamedTuple):
     left_out: dict[str, list[str]]  # for each config, the fields that are not sent
     url: str | None  # None after a dry run
 
-    @property
-    def cleaned(self) -> list[str]:
-        return list(self.left_out)
-
     def __str__(self) -> str:
         rows = [
             [name, size(count), "replaced" if name in self.replaced else "new"] for name, count in self.files.items()

@@ -17,7 +17,8 @@ from transformers.core_model_loading import WeightRenaming
 from ..attachment import attachment_of
 from ..config import BASE_KEY
 from ..errors import InputError
-from .files import CONFIG, INDEX, POINTER, WEIGHTS, is_weight_file, read_json, weights_digest  # noqa: F401
+from .bars import no_bars_in_a_log
+from .files import CONFIG, INDEX, POINTER, WEIGHTS, is_weight_file, read_json
 from .origin import commit_of, origin_of
 
 STAGING = ".hf-swa-saving-"
@@ -38,7 +39,7 @@ def save_pretrained(
     if origin and base and base["name"] == origin["name"]:
         base["revision"] = base["revision"] or commit_of(origin)
     push, repo = kwargs.pop("push_to_hub", False), kwargs.pop("repo_id", folder.resolve().name)
-    with staged(folder) as staging, _own_names(model):
+    with staged(folder) as staging, _own_names(model), no_bars_in_a_log():
         original(staging, *args, **kwargs)
         written = [path.name for path in staging.glob("*")]  # of several processes, only one writes
     if origin and origin["folder"] and CONFIG in written and Path(origin["folder"]).resolve() == folder.resolve():

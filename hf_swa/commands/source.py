@@ -4,9 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +17,10 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
 )
-from transformers.utils import cached_file, logging
+from transformers.utils import cached_file
 
 from ..checkpoint.adapters import CONFIG_FILE
+from ..checkpoint.bars import no_bars_in_a_log
 from ..checkpoint.files import TOKENIZER_FILES, stored_weights
 from ..checkpoint.licence import hub_licence_files, licence_files
 from ..config import LEFT_OUT_KEY, saved_pattern
@@ -33,19 +32,9 @@ from ..patching import unpatch
 PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}
 
 
-@contextlib.contextmanager
-def _bars_on_a_terminal_only() -> Iterator[None]:
-    quiet = None if sys.stderr.isatty() else lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
-    previous = logging.set_tqdm_hook(quiet)
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)
-
-
 def _read(auto: Any, what: str, path: str, **options: Any) -> Any:
     try:
-        with _bars_on_a_terminal_only():
+        with no_bars_in_a_log():
             return auto.from_pretrained(path, trust_remote_code=False, **options)
     except InputError:
         raise
