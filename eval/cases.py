@@ -7,19 +7,29 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from hf_swa import Pattern
-from hf_swa.attention.plan import Setting, SpanPlan
-from hf_swa.layout import Ledger
-from hf_swa.rotary import Rotary
+from hf_swa.attachment import ModelAttention
+from hf_swa.cache.state import BatchState
+from hf_swa.kernels.spec import AttentionSpec
 from hf_swa.runtime.attention import attention
+from hf_swa.runtime.spans import SpanPlan
 
 from .contenders import build, longformer, native, patched, quarter_of_heads, roberta
 from .timing import Trial, call, check_agreement, generation, lora_step, prompts
+
+
+def attention_layer(pattern: Pattern, keys: torch.Tensor, backend: str, inv_freq: torch.Tensor | None = None) -> Any:
+    """One layer's attention by itself, for unpadded rows in the shape of `keys`."""
+    rows, heads, length, _ = keys.shape
+    spec = AttentionSpec(pattern.resolve([None], heads)[0], pattern.sinks, None if inv_freq is None else "inv_freq")
+    model = ModelAttention((spec,), (spec.to_json(),), {"inv_freq": inv_freq}, backend)
+    before = BatchState.empty(rows, pattern.sinks, 0, keys.device)
+    plan = SpanPlan(model, before.advance(length, None, None)[0], before)
+    return lambda *x, **options: attention(SimpleNamespace(layer_idx=0), *x, None, swa_plan=plan, **options)[0]
 
 
 class Case(NamedTuple):
@@ -65,21 +75,10 @@ class Bench:
         length, window, (count, groups, width) = self.size(length), self.size(window), heads
         options = {"device": self.device, "dtype": torch.float32 if self.device == "cpu" else torch.bfloat16}
         inputs = [torch.randn(1, n, length, width, **options, requires_grad=backward) for n in (count, groups, groups)]
-        positions = np.arange(length)[None]
-        spans, ledger = Ledger().for_batch(1).advance(positions >= 0, positions, 4)
 
         def ours(inv_freq: torch.Tensor | None) -> Any:
-            plan = SpanPlan(
-                Setting(
-                    Pattern(window).resolve([None], groups),
-                    (None if inv_freq is None else Rotary(inv_freq),),
-                    self.backend,
-                ),
-                None,
-                ledger,
-                spans,
-            )
-            return lambda *x: attention(SimpleNamespace(layer_idx=0), *x, None, swa_plan=plan)[0].transpose(1, 2)
+            layer = attention_layer(Pattern(window), inputs[1], self.backend, inv_freq)
+            return lambda *x: layer(*x).transpose(1, 2)
 
         peers = {"full causal SDPA": functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)}
         if self.device == "cuda" or not backward:  # FlexAttention has no backward on the CPU

@@ -10,22 +10,24 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_swa.attention import triton_backend
-from hf_swa.attention.base import Anchors
-from hf_swa.pattern import Rule
-from hf_swa.rotary import Turn
+from hf_swa.kernels import triton_backend
+from hf_swa.kernels.base import Softmax
+from hf_swa.kernels.parts import Anchors, Mask, Part
+from hf_swa.kernels.portable import Portable
+from hf_swa.rotary import Rotation
 
 
 def launch_everything(length: int, width: int) -> None:
     """On the meta device, in the shape of Llama 3 8B."""
-    rule, backend = Rule(64, 4), triton_backend.Triton()
-    q = torch.empty(1, 8, 4, length, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    k = q[:, :, 0]
-    late = torch.empty(1, 1, 1, length - 68, width, device="meta")
-    out = backend.attend(q, k, k, rule, 0, [Anchors(k[:, :, :4], k[:, :, :4], Turn(late, late))], 1.0, 0.0)
-    out.backward(torch.empty_like(out))
-    turn = torch.empty(1, 1, 4, width, device="meta")
-    backend.decode(q[:, :, :, 0], k, k, q.new_empty(1, 1, 1, length), Turn(turn, turn), 1.0)
+    backend, every = triton_backend.Triton(Portable()), slice(None)
+    q, k = (torch.empty(1, length, heads, width, dtype=torch.bfloat16, device="meta") for heads in (32, 8))
+    angles = torch.empty(1, length - 68, 1, width, device="meta")
+    sinks = Anchors(every, (every, slice(4)), Mask(), Rotation(angles, angles))
+    part, late = Part((every, slice(68, None)), (every, slice(5, None)), Mask(63, 0), [sinks]), q[:, 68:]
+    out, lse = backend.part(part, late, k, k, Softmax(1.0))
+    backend.part_backward(part, (out, late, k, k, out, lse), k, k, Softmax(1.0))
+    where = [torch.empty(count, dtype=torch.int32, device="meta") for count in (9, 8, 9)]
+    backend.decode(q[:, :1].transpose(1, 2), k.view(-1, 1, width), where, [length], 1.0, None)
 
 
 def main() -> None:

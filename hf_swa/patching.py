@@ -8,17 +8,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from . import overrides
-from .attachment import ATTRIBUTE, Attachment, attachment_of
-from .attention.backends import check_backend
+from .attachment import ATTRIBUTE, Attachment, attachment_of, has_full_heads, specs_of
 from .checkpoint import adapters, saving
 from .checkpoint.origin import origin_of
 from .config import with_pattern, without_pattern
 from .errors import InputError, UnsupportedError
-from .families import family_of, is_endless, kv_heads, native_windows, parents, transformers_models
-from .forward import base_forward, head_forward
+from .families import context_of, family_of, is_endless, kv_heads, native_windows, parents, transformers_models
+from .kernels.backends import check_backend
 from .pattern import DEFAULT_SINKS, Pattern, indices
 from .rotary import EXACT_FROM, exact_forward
 from .runtime import hooks
+from .runtime.forward import base_forward, head_forward
 
 STOCK_ANGLES = 4096  # below this position the model's own angles are good to 0.0003 radians, and are kept
 Model = TypeVar("Model", bound=nn.Module)
@@ -76,7 +76,7 @@ def patch(
         raise InputError("pass either a Pattern or window, sinks, full_layers and full_heads, not both")
     layers = pattern.resolve(native_windows(config), kv_heads(config))
     _check_structure(models, [layer for layer, groups in enumerate(layers) if groups])
-    if pattern.window // (1 + family.encoder) >= (context := config.max_position_embeddings):
+    if pattern.window // (1 + family.encoder) >= (context := context_of(config)):
         warnings.warn(
             f"the window of {pattern.window} tokens {'exceeds' if pattern.window > context else 'equals'} the model's "
             f"context of {context}, so it changes nothing within that context",
@@ -88,14 +88,14 @@ def patch(
     previous = attachment_of(base)
     origin, backend = (previous.origin, previous.backend) if previous else (origin_of(top), "auto")
     _replace_config(whole, config, with_pattern(config, pattern, origin))
-    vars(base)[ATTRIBUTE] = attachment = Attachment(
-        pattern, layers, family, origin, is_endless(config, pattern), backend
-    )
     if family.rotary:
         rotary, unaffected = getattr(base, family.rotary), min(pattern.window + pattern.sinks, 2**62)
-        vars(rotary)[EXACT_FROM] = max(unaffected, context if attachment.has_full_heads else STOCK_ANGLES)
+        vars(rotary)[EXACT_FROM] = max(unaffected, context if has_full_heads(layers) else STOCK_ANGLES)
         overrides.install(rotary, "forward", exact_forward)
         overrides.install(rotary, "_replicate_for_data_parallel", overrides.replicate)
+    specs, context = specs_of(base, family, layers, pattern.sinks), context - family.first_position(config)
+    endless = is_endless(config, pattern)
+    vars(base)[ATTRIBUTE] = Attachment(pattern, layers, specs, family, origin, endless, context, backend)
     _wrap_methods(whole, models)
     _mark_adapters(whole, top)
     return model
@@ -147,6 +147,8 @@ def _wrap_methods(whole: nn.Module, models: list[Any]) -> None:
         overrides.install(top, "generate", hooks.generate)
         overrides.install(top, "_prepare_cache_for_generation", hooks.prepare_cache)
         overrides.install(top, "_get_candidate_generator", hooks.candidate_generator)
+        overrides.install(top, "_update_model_kwargs_for_generation", hooks.between_steps)
+        overrides.install(top, "create_masks_for_generate", hooks.prompt_mask)
         if base.config.model_type == "phi3":
             overrides.install(top, "prepare_inputs_for_generation", hooks.keep_cache)
             for module in whole.modules():

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 import os
@@ -17,6 +18,18 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=600, derandomize=False)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--flash", action="store_true", help="take the CUDA path, with a stand-in for the flash kernel")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _flash_everywhere(request):
+    from .flash_stand_in import on_the_cpu
+
+    with on_the_cpu(also=[torch.float32]) if request.config.getoption("--flash") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

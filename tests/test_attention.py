@@ -1,27 +1,18 @@
 """The attention function by itself, outside any model."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 import torch
 
+from eval.cases import attention_layer
 from hf_swa import Pattern
-from hf_swa.attention.backends import BACKENDS
-from hf_swa.attention.plan import Setting, SpanPlan
-from hf_swa.layout import Ledger
-from hf_swa.runtime.attention import attention
+from hf_swa.kernels.backends import BACKENDS
 
 from .models import DEVICE, close
 from .reference import dense_attention
 
 
 def attend(q, k, v, pattern, backend, **options):
-    rows, heads, length, _ = k.shape
-    real = np.ones((rows, length), dtype=bool)
-    spans, ledger = Ledger().for_batch(rows).advance(real, real.cumsum(1) - 1, pattern.sinks)
-    plan = SpanPlan(Setting(pattern.resolve([None], heads), (None,), backend), None, ledger, spans)
-    return attention(SimpleNamespace(layer_idx=0), q, k, v, None, swa_plan=plan, **options)[0]
+    return attention_layer(pattern, k, backend)(q, k, v, **options)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

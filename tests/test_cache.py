@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache
 
 import hf_swa
 
@@ -50,7 +50,7 @@ def test_a_windowed_head_stores_only_sinks_window_and_a_little_room(how, full, f
         cache = model.generate(ids[:, :200], max_length=321, return_dict_in_generate=True, **extra).past_key_values
     entry = 2 * 8 * 4  # a key and a value, of 8 float32 each
     assert cache.get_seq_length() == 320
-    assert allocated_bytes(cache) == cache.nbytes
+    assert 0 <= allocated_bytes(cache) - cache.nbytes < 1024  # the counts, and where each head starts
     assert (
         0
         <= cache.nbytes / entry - ((12 - full_count) * 36 + full_count * 320)
@@ -151,10 +151,8 @@ def test_caches_that_cannot_be_honoured_are_refused():
     with pytest.raises(hf_swa.UnsupportedError, match="already filled DynamicCache"):
         model(ids, past_key_values=filled)
     assert type(filled) is DynamicCache
-    with pytest.raises(hf_swa.UnsupportedError, match="StaticCache"):
-        model(ids, past_key_values=StaticCache(model.config, 64))
-    with pytest.raises(hf_swa.UnsupportedError, match="static"):
-        model.generate(ids, max_new_tokens=2, cache_implementation="static")
+    with pytest.raises(hf_swa.UnsupportedError, match="offloaded_static"):
+        model.generate(ids, max_new_tokens=2, cache_implementation="offloaded_static")
     with pytest.raises(hf_swa.UnsupportedError, match="unpatched"):
         tiny()(ids, past_key_values=ours)
     with pytest.raises(ValueError, match="another pattern"):

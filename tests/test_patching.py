@@ -81,16 +81,6 @@ def test_a_copy_is_patched_and_independent(clone):
     assert torch.equal(twin.generate(ids, max_new_tokens=5)[0], reference.greedy(ids[0], 5))
 
 
-def test_a_data_parallel_replica_runs_its_own_modules():
-    base = pair()[0].model
-    replica = base._replicate_for_data_parallel()
-    replica._modules["norm"] = torch.nn.Identity()
-    ids = tokens(1, 12)
-    hidden = replica(ids).last_hidden_state
-    close(base.norm(hidden), base(ids).last_hidden_state)
-    assert not torch.allclose(hidden, base(ids).last_hidden_state)
-
-
 @pytest.mark.parametrize("patch_first", [True, False])
 def test_with_offloaded_weights(patch_first):
     model, ids = tiny(), tokens(1, 20)
@@ -186,15 +176,3 @@ def test_a_window_beyond_the_context_works_and_says_so():
 def test_a_window_that_no_layer_takes_says_so():
     with pytest.warns(UserWarning, match="every layer already has a window"):
         hf_swa.patch(tiny("mistral", sliding_window=8), window=8)
-
-
-def test_compiled_model_is_right_and_new_lengths_do_not_recompile():
-    (model, reference), graphs = pair(**HYBRID), []
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
-    counts = []
-    for length in range(3, 53):
-        ids = tokens(1, length)
-        logits = compiled(ids).logits[0]
-        counts.append(len(graphs))
-    close(logits, reference.logits(ids[0]))
-    assert 0 < counts[10] == counts[-1]

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_swa
 from hf_swa.runtime import graph
@@ -17,7 +18,7 @@ from hf_swa.runtime import graph
 from .models import DEVICE, HYBRID, close, left_padded, pair, tokens
 from .test_training import gradients
 
-triton_backend = pytest.importorskip("hf_swa.attention.triton_backend", exc_type=ModuleNotFoundError)
+triton_backend = pytest.importorskip("hf_swa.kernels.triton_backend", exc_type=ModuleNotFoundError)
 # On a GPU the kernels take only half precision, which needs gentler weights.
 DTYPE, SPREAD, TOLERANCE = (torch.float16, 0.15, 4e-2) if DEVICE == "cuda" else (torch.float32, 0.5, 2e-3)
 SMALL = {"num_hidden_layers": 1, "initializer_range": SPREAD}
@@ -37,7 +38,7 @@ def calls(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: names.append(name) or original(*args))
 
-    spy(triton_backend._Attention, "apply")
+    spy(triton_backend, "_launch")
     spy(triton_backend.Triton, "decode")
     return names
 
@@ -70,16 +71,45 @@ def test_rows_at_different_positions_share_a_launch(calls):
     ids, positions = tokens(2, 40), torch.arange(40, device=DEVICE) * torch.tensor([[1], [3]], device=DEVICE)
     expected = torch.stack([reference.logits(*row) for row in zip(ids, positions, strict=True)])
     close(model(ids, position_ids=positions).logits.float(), expected, TOLERANCE)
-    assert calls == ["apply"]
+    assert calls == ["_launch"]
 
 
-@pytest.mark.parametrize("case", ["short", "dropout", "float64", "many sinks"])
-def test_where_no_kernel_applies_the_portable_path_serves(case, calls):
+@pytest.mark.parametrize(
+    "case", ["short", "dropout", "float64", "many sinks", "pins", "partial rotary", "soft-capping"]
+)
+def test_where_no_kernel_applies_the_stock_back_end_computes_the_same(case, calls):
     window, sinks = {"short": (90, 4), "many sinks": (4, 70)}.get(case, (4, 2))
-    model, _ = triton_pair(window=window, sinks=sinks, config={**SMALL, "attention_dropout": 0.1})
+    family = {"partial rotary": "gpt_neox", "soft-capping": "gemma2"}.get(case, "llama")
+    # So rare that nothing is dropped.
+    config = {"attention_dropout": 1e-12, "initializer_range": SPREAD}
+    model, reference = triton_pair(family, window, sinks, config)
     model = model.double() if case == "float64" else model.train(case == "dropout")
-    assert model.generate(tokens(1, 80), max_new_tokens=5).shape == (1, 85)
+    ids, pins = tokens(1, 80), (9, 30) if case == "pins" else ()
+    marks = torch.isin(torch.arange(80), torch.tensor(pins, dtype=torch.long))[None].to(DEVICE)
+    logits = model(ids, global_attention_mask=marks).logits[0].float()
+    expected = reference.logits(ids[0], pins=pins)
+    close(logits, expected, TOLERANCE)
+    ours = gradients(model, logits.square().mean()).float()
+    close(ours, gradients(reference.model, expected.square().mean()), TOLERANCE)
     assert calls == []
+
+
+class Undone(TorchDispatchMode):
+    """Restores whatever was written in place."""
+
+    def __enter__(self):
+        self.written = []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func._schema.is_mutable and func is not torch.ops.aten.detach_.default:
+            self.written.append((args[0], args[0].clone()))
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for tensor, before in reversed(self.written):
+            tensor.copy_(before)
 
 
 @pytest.mark.parametrize("recorder", ["kernels", "trace"])
@@ -91,8 +121,11 @@ def test_replayed_decoding_equals_reference(family, recorder, calls, monkeypatch
         monkeypatch.setattr(graph, "can_capture", lambda _: True)
 
         def capture(step, _):
-            step()
-            return make_fx(lambda: step())() if recorder == "trace" else step
+            first = step()
+            if recorder == "kernels":
+                return first, step
+            with Undone():  # a capture runs nothing
+                return first, make_fx(lambda: step())()
 
     if recorder == "trace":
         monkeypatch.setattr(triton_backend, "applies", lambda *_: False)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attachment import attachment_of
-from ..attention.plan import SpanPlan
+from ..attachment import ModelAttention, attachment_of
+from ..cache.state import BatchState
 from ..families import kv_heads, native_windows, transformers_models
-from ..layout import Ledger
-from ..pattern import Layers, own_layers
+from ..pattern import own_layers
+from ..runtime.spans import SpanPlan
 
 
 class _Gated:
@@ -17,7 +17,7 @@ class _Gated:
 
     def __init__(self, full: SpanPlan, windowed: SpanPlan, gates: Tensor) -> None:
         self.full, self.windowed, self.gates = full, windowed, gates
-        self.setting = full.setting
+        self.model = full.model
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
         full, windowed = (plan.attend(layer, q, k, v, scale, dropout) for plan in (self.full, self.windowed))
@@ -25,20 +25,27 @@ class _Gated:
         return torch.lerp(windowed.to(gates.dtype), full.to(gates.dtype), gates).to(full.dtype)
 
 
-def _plan(base: Any, position_ids: Tensor, layers: Layers | None) -> SpanPlan:
+def _attention(base: Any) -> ModelAttention:
     attachment = attachment_of(base)
     assert attachment is not None
-    positions = position_ids.cpu().numpy()
-    spans, ledger = Ledger().for_batch(len(positions)).advance(positions >= 0, positions, attachment.pattern.sinks)
-    return SpanPlan(attachment.setting(base, layers), None, ledger, spans)
+    return attachment.attention(base)
+
+
+def _plan(attention: ModelAttention, position_ids: Tensor) -> SpanPlan:
+    batch, columns = position_ids.shape
+    before = BatchState.empty(batch, attention.specs[0].sinks, 0, position_ids.device)
+    return SpanPlan(attention, before.advance(columns, None, position_ids)[0], before)
 
 
 def unpatched_plan(model: Any, position_ids: Tensor) -> SpanPlan:
     """Pass as `swa_plan=` to compute what the model would without its patch."""
     base = transformers_models(model)[-1]
-    return _plan(base, position_ids, own_layers(native_windows(base.config), kv_heads(base.config)))
+    attention, layers = _attention(base), own_layers(native_windows(base.config), kv_heads(base.config))
+    specs = tuple(spec._replace(groups=groups) for spec, groups in zip(attention.specs, layers, strict=True))
+    return _plan(attention._replace(specs=specs, texts=tuple(spec.to_json() for spec in specs)), position_ids)
 
 
 def gated_plan(model: Any, position_ids: Tensor, gates: Tensor) -> _Gated:
     """Pass as `swa_plan=` to blend the unpatched and the patched attention by `gates`, [layers, KV heads]."""
-    return _Gated(unpatched_plan(model, position_ids), _plan(transformers_models(model)[-1], position_ids, None), gates)
+    windowed = _plan(_attention(transformers_models(model)[-1]), position_ids)
+    return _Gated(unpatched_plan(model, position_ids), windowed, gates)

@@ -1,1 +1,1 @@
-"""Making `generate` fast and exact on a patched model."""
+"""One call of a patched model, from its masks to each layer's attention; prefill, decoding and streams."""

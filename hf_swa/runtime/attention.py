@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from ..attention.plan import Plan
 from ..errors import UnsupportedError
+from .plan import Plan
 
 IMPLEMENTATION = "hf_swa"
 _REFUSED = {"s_aux": "learned sink logits", "position_bias": "a position bias (ALiBi)"}
 
 
-@torch.compiler.disable  # the layout differs from call to call, and must not cause recompiles
 def attention(
     module: nn.Module,
     query: Tensor,
@@ -28,14 +27,16 @@ def attention(
     if swa_plan is None:
         raise UnsupportedError(
             "this model has an hf_swa config, but the call did not pass through the patch. Load it with "
-            "hf_swa.load(path), or call hf_swa.patch(model, ...) again if something replaced its forward"
+            "hf_swa.load(path), or call hf_swa.patch(model, ...) again if something replaced its forward. If it is a "
+            "trainer's reference model, pass a patched ref_model, or save the patched model and give the trainer "
+            "its path"
         )
     for name, feature in _REFUSED.items():
         if kwargs.get(name) is not None:
             raise UnsupportedError(f"hf_swa does not compute attention with {feature}")
-    if kwargs.get("softcap") != swa_plan.setting.softcap:
-        raise UnsupportedError("this layer's soft-capping is not the one in the model's config")
     layer: Any = module.layer_idx
+    if kwargs.get("softcap") != swa_plan.model.specs[layer].softcap:
+        raise UnsupportedError("this layer's soft-capping is not the one in the model's config")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     device = query.device.type
     if not torch.is_autocast_enabled(device):

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..cache.state import BatchState, Placement
+from ..cache.window import Extent
 from ..errors import UnsupportedError
-from ..layout import Ledger
 from ..pattern import Pattern
+from .tokens import Tokens
 
 
 def tokens_kept(pattern: Pattern, table: int) -> int:
@@ -30,13 +32,22 @@ class Restart:
     """A call's input with the tokens to read again put in, and the way back to the caller's columns."""
 
     def __init__(
-        self, ledger: Ledger, ids: np.ndarray, real: np.ndarray, positions: np.ndarray, pattern: Pattern, table: int
+        self,
+        before: BatchState,
+        after: BatchState,
+        extent: Extent,
+        placement: Placement,
+        tokens: Tokens,
+        pattern: Pattern,
     ) -> None:
-        """`positions` are the table's, so they leave out what earlier restarts dropped."""
-        self.before, self.outer = ledger, ledger.advance(real, positions, 0)[1]
+        """`after`, `extent` and `placement` are as if the table went on. They leave out what was dropped earlier."""
+        assert tokens.ids is not None
+        self.before, self.after, self.columns, table = before, after, extent.columns, before.text.shape[1] - 1
+        ids, real, positions = (x.cpu().numpy() for x in (tokens.ids, placement.index >= 0, placement.positions))
         self.dropped, lines, kept = [], [], tokens_kept(pattern, table)
-        for index, row in enumerate(ledger.rows):
-            text, dropped, lost = None if row.text is None else list(row.text), row.dropped, 0
+        rows = zip(before.text.tolist(), before.counts[:, 0].tolist(), before.dropped[:, 0].tolist(), strict=True)
+        for index, (known, count, dropped) in enumerate(rows):
+            text, lost = None if -1 in known[:count] else known[:count], 0
             line: list[tuple[int, int, int]] = []
             for column in real[index].nonzero()[0].tolist():
                 if not (position := int(positions[index, column])):
@@ -53,8 +64,9 @@ class Restart:
             lines.append(line)
         width = max(map(len, lines))
         padded = np.array([[(0, 0, -2)] * (width - len(line)) + line for line in lines], dtype=np.int64)
-        self.ids, self.positions, columns = np.moveaxis(padded, 2, 0).copy()
-        self.real = columns > -2
+        ids, positions, columns = np.moveaxis(padded, 2, 0).copy()
+        new_ids, at, is_real = (torch.from_numpy(x).to(tokens.ids.device) for x in (ids, positions, columns > -2))
+        self.tokens = Tokens({"input_ids": new_ids}, is_real, at)
         self.from_end = np.ones(real.shape, dtype=np.int64)  # where each of the caller's columns now lies
         rows, places = (columns >= 0).nonzero()
         self.from_end[rows, columns[rows, places]] = width - places
@@ -70,16 +82,11 @@ class Restart:
         states = output.hidden_states and tuple(map(gather, output.hidden_states))
         return replace(output, last_hidden_state=gather(output.last_hidden_state), hidden_states=states)
 
-    def ledger(self, inner: Ledger) -> Ledger:
+    def outer(self, state: BatchState, extent: Extent) -> tuple[BatchState, Extent]:
         """What the cache now holds, in the caller's columns. A row that began anew cannot go back."""
-        rows = tuple(
-            row._replace(
-                padding=outer.padding,
-                dropped=dropped,
-                first_column=old.first_column if row.first_column == old.first_column else self.outer.columns - 1,
-            )
-            for row, old, outer, dropped in zip(
-                inner.rows, self.before.rows, self.outer.rows, self.dropped, strict=True
-            )
+        first = torch.where(state.first_column == self.before.first_column, state.first_column, self.after.columns - 1)
+        dropped = state.dropped.new_tensor(self.dropped)[:, None]
+        state = state._replace(
+            columns=self.after.columns, padding=self.after.padding, first_column=first, dropped=dropped
         )
-        return Ledger(rows, self.outer.columns)
+        return state, Extent(self.columns, extent.tokens, extent.tokens - 1)

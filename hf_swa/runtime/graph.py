@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from ..attention.step import StepPlan
-from ..cache import Store
-from ..pattern import Rule
+from ..cache.slots import Slots
+from ..cache.state import BatchState
+from .call import Call
+from .tokens import Tokens
 
 EAGER_STEPS = 16  # a short answer is over before a capture would pay
 GROWTH = 512  # slots; each growth needs a new capture
@@ -30,13 +30,13 @@ def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    """`step` runs more than once, which is safe: it writes the same token to the same slot."""
+def capture(step: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
+    """Take one step, which also compiles its kernels. Returns its result, and a call that takes the next."""
     with torch.cuda.device(device):
         stream, graph = _side_stream(device, threading.get_ident()), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            step()  # compiles the kernels and fills the plan's memo, neither of which a capture allows
+            first = step()
         torch.cuda.current_stream().wait_stream(stream)
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             result = step()
@@ -45,59 +45,47 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
         graph.replay()
         return result
 
-    return replay
+    return first, replay
 
 
 class Replayer:
-    """Lives for one `generate` call, so the model cannot change under its graph."""
+    """Lives for one `generate` call, so the model cannot change under its graph. The graph counts the tokens too."""
 
     def __init__(self) -> None:
-        self.storage: list[Any] = []
-        self.steps = self.steps_in_place = 0
-        self.replay: Callable[[], Tensor] | None = None
+        self.steps = 0
+        self.state: BatchState | None = None  # the graph's own, which it changes in place
+        self.slots: list[Slots] = []
 
-    def step(self, plan: StepPlan, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        """The output of `forward(**arguments)`, from a graph once the cache has stayed where it is."""
+    def step(self, call: Call) -> Any:
+        """`call.read` of a regular step."""
         self.steps += 1
-        if self.steps <= EAGER_STEPS:
-            return forward(**arguments)
-        smallest = self._reserve(plan)
-        if self.steps_in_place < 2:  # beam search, for one, moves the cache at every step
-            return forward(**arguments)
-        layers = zip(plan.setting.layers, plan.setting.rotaries, strict=True)
-        keys = dict.fromkeys((rule, rotary) for groups, rotary in layers for rule, _ in groups)
-        plan.views = {key: plan.view(*key, smallest[key[0]].keys, smallest[key[0]].capacity) for key in keys}
-        tensors = [leaf for leaf in tree_leaves((arguments, plan.views)) if isinstance(leaf, Tensor)]
-        if self.replay is None:
-            self._capture(plan, forward, arguments)
+        cache, tokens, extent = call.cache, call.request.tokens, call.extent
+        if self.steps <= EAGER_STEPS or cache is None or call.request.may_read or tokens.positions is not None:
+            return call.read(tokens)
+        cache.reserve(extent.tokens + 1)
+        if call.state is not self.state or cache.stores.slots() != self.slots:  # the storage has moved
+            cache.reserve(extent.tokens + GROWTH)
+            self.slots = cache.stores.slots()
+            hidden = self._capture(call, tokens)
         else:
-            for fixed, new in zip(self.inputs, tensors, strict=True):
-                fixed.copy_(new)
-        assert self.replay is not None
-        hidden = self.replay().clone()
-        plan.layers_run = len(plan.setting.layers)
-        return dataclasses.replace(self.output, last_hidden_state=hidden)
+            for name, fixed in self.inputs.items():
+                fixed.copy_(tokens.inputs[name])
+            hidden = self.replay()
+        assert self.state is not None
+        call.state, call.extent = self.state, type(extent)(*(value + 1 for value in extent))
+        return dataclasses.replace(self.output, last_hidden_state=hidden.clone())
 
-    def _reserve(self, plan: StepPlan) -> dict[Rule, Store]:
-        """Grow the stores if need be, and drop the graph if any has moved. Returns each rule's smallest store."""
-        assert plan.cache is not None
-        stores = plan.cache.each_store()
-        for store in stores:
-            limit = plan.cache.ring(store.rule).limit
-            store.reserve(plan.batch, min(plan.longest + -plan.longest % GROWTH, limit), limit, store.keys)
-        storage = [(store.keys.data_ptr(), store.values.data_ptr(), store.keys.shape) for store in stores]
-        if storage != self.storage:
-            self.storage, self.steps_in_place, self.replay = storage, 0, None
-        self.steps_in_place += 1
-        return {store.rule: store for store in sorted(stores, key=lambda store: -store.capacity)}
-
-    def _capture(self, plan: StepPlan, forward: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        arguments = {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
-        self.inputs = [leaf for leaf in tree_leaves((arguments, plan.views)) if isinstance(leaf, Tensor)]
-        self.plan = plan  # the graph reads tensors that only the plan holds
+    def _capture(self, call: Call, tokens: Tokens) -> Tensor:
+        assert call.cache is not None
+        self.inputs, longest = {name: x.clone() for name, x in tokens.inputs.items()}, call.cache.capacity.tokens
+        self.state, extent = BatchState(*(x.clone() for x in call.state)), call.extent
+        state = self.state
 
         def step() -> Tensor:
-            self.output = forward(**arguments)
+            call.state, call.extent = state, extent
+            self.output = call.read(Tokens(self.inputs), longest)
+            state.overwrite(call.state)
             return self.output.last_hidden_state
 
-        self.replay = capture(step, arguments["position_ids"].device)
+        hidden, self.replay = capture(step, state.counts.device)
+        return hidden

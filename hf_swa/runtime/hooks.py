@@ -4,15 +4,19 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+from torch import Tensor
 from transformers.generation import GenerationMixin, GenerationMode
 
 from ..attachment import CACHE, attachment_of
 from ..cache import WindowCache
 from ..errors import UnsupportedError
-from ..tokens import PromptPins, read_mask
 from . import graph
+from .generation import Generation
+from .tokens import PromptPins, read_mask
 
 _drafting: ContextVar[list[WindowCache]] = ContextVar("caches that this generate call has set recording")
+_is_custom = ContextVar("whether this generate call runs the caller's own loop", default=False)
+_REGULAR = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 
 
 def generate(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -22,13 +26,13 @@ def generate(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: 
         batch, columns = next((each.shape[:2] for each in given if each is not None), (1, 1))
         kwargs["global_attention_mask"] = PromptPins(read_mask("global_attention_mask", pins, batch, 0, columns))
     caches: list[WindowCache] = []
-    token = _drafting.set(caches)
+    token, custom = _drafting.set(caches), _is_custom.set(kwargs.get("custom_generate") is not None)
     try:
         return original(*args, **kwargs)
     finally:
         _drafting.reset(token)
+        _is_custom.reset(custom)
         for cache in caches:
-            cache.expects_prompt = False
             cache.stop_past_recording()
 
 
@@ -50,40 +54,52 @@ def prepare_cache(
         raise UnsupportedError("a patched model with linear-attention layers does not support assisted decoding")
     if config.cache_implementation == "hybrid":  # in Gemma's published generation configs; ours is such a cache
         config.cache_implementation = None
-    if config.cache_implementation not in (None, "dynamic"):
+    if config.cache_implementation not in (None, "dynamic", "static"):
         raise UnsupportedError(
             f"a patched model has its own cache and cannot use cache_implementation={config.cache_implementation!r}"
         )
-    # Our own chunking also prunes, and works with inputs_embeds, drafts and continued caches.
-    if config.prefill_chunk_size:
-        model_kwargs["swa_chunk"], config.prefill_chunk_size = config.prefill_chunk_size, None
+    is_regular = mode in _REGULAR and not (config.is_assistant or _is_custom.get())
+    has_drafts = mode == GenerationMode.ASSISTED_GENERATION
+    generation = Generation(config.prefill_chunk_size, bool(config.is_assistant), has_drafts, is_regular)
+    config.prefill_chunk_size = None  # our own chunking also prunes, and works with inputs_embeds, drafts and caches
     original(config, model_kwargs, mode, batch_size, *args, **kwargs)
-    plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not config.is_assistant
-    if (
-        attachment.backend == "triton"
-        and plain
-        and not attachment.is_recurrent
-        and not config.output_hidden_states
-        and graph.can_capture(model.base_model)
-    ):
-        model_kwargs["swa_replayer"] = graph.Replayer()
+    model_kwargs["swa_generation"] = generation
     if model_kwargs.get(CACHE) is None:
+        generation.is_regular = False
         return
-    cache = WindowCache.adopt(model_kwargs[CACHE], attachment.layers)
+    asked = getattr(model, "_previous_max_cache_length", 0) if config.cache_implementation == "static" else 0
+    cache = WindowCache.adopt(model_kwargs[CACHE], attachment.layers, model.config, asked)
     if cache.batch_size == batch_size and (copies := max(config.num_beams, config.num_return_sequences)) > 1:
         cache.batch_repeat_interleave(copies)
     if config.is_assistant:
         cache.activate_past_recording()
-        model_kwargs["swa_is_assistant"] = True
-        return
-    cache.expects_prompt = mode == GenerationMode.ASSISTED_GENERATION
-    if cache.recording_from is None:
+    elif cache.recording_from is None:
         _drafting.get([]).append(cache)
+    is_plain = is_regular and config.num_beams == 1 and not (config.output_hidden_states or attachment.is_recurrent)
+    if attachment.backend == "triton" and is_plain and not cache.is_compileable and graph.can_capture(model.base_model):
+        generation.replayer = graph.Replayer()
+
+
+def between_steps(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The cache grows here, so a compiled `forward` needs no graphs for that."""
+    model_kwargs = original(*args, **kwargs)
+    if isinstance(cache := model_kwargs.get(CACHE), WindowCache) and "swa_generation" in model_kwargs:
+        cache.reserve(cache.extent.tokens + 1)
+        if cache.is_compileable and (attachment := attachment_of(model.base_model)):
+            cache.share_stores(attachment.rotaries)
+    return model_kwargs
+
+
+def prompt_mask(
+    model: Any, original: Any, /, *, attention_mask: Tensor | None, is_first_iteration: bool, **_: Any
+) -> Tensor | None:
+    """Stands for the 4-D masks that `generate` makes for a static cache. A step needs none, so one graph serves."""
+    return attention_mask if is_first_iteration or _is_custom.get() else None
 
 
 def candidate_generator(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An assistant would be given this model's own arguments, and reject them."""
-    ours = ("global_attention_mask", "swa_chunk")
+    ours = ("global_attention_mask", "swa_generation")
     kwargs["model_kwargs"] = {name: value for name, value in kwargs["model_kwargs"].items() if name not in ours}
     return original(*args, **kwargs)
 

@@ -1,10 +1,8 @@
 """Filling the cache from a prompt in chunks, each run only as deep as it can still reach the end."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from ..layout import Span
+from ..kernels.layout import Span
 from ..pattern import Layers
 
 MIN_COLUMNS = 64
@@ -29,8 +27,8 @@ def reach(layers: Layers, slack: int) -> list[float]:
     return result[::-1]
 
 
-def pieces(span: Span, after: int, needs: list[float], whole: int, size: int) -> Iterator[tuple[Span, int]]:
-    """Cut a span that ends `after` tokens before the first wanted output into (piece, layers that need its keys).
+def pieces(span: Span, after: int, needs: list[float], whole: int, size: int) -> list[tuple[int, int, int]]:
+    """Cut a span that ends `after` tokens before the first wanted output into (first, stop, layers that need its keys).
 
     Every layer needs the document's first `whole` tokens: its sinks, and all up to its last pinned token.
     """
@@ -47,6 +45,4 @@ def pieces(span: Span, after: int, needs: list[float], whole: int, size: int) ->
         cuts[0] = (0, *cuts[0][1:])
     else:
         cuts = [(a, min(a + size, head), len(needs)) for a in range(0, head, size)] + cuts
-    for a, b, layers in cuts:
-        columns = np.broadcast_to(np.arange(b - a), (span.height, b - a))
-        yield span._replace(start=span.start + a, columns=columns, positions=span.positions[:, a:b]), layers
+    return cuts

@@ -31,7 +31,7 @@ def store(pointer, stride, tokens, valid, values, D: tl.constexpr, BD: tl.conste
 
 @triton.jit
 def turned(x, pointer, stride, tokens, valid, COS, SIN, index, D: tl.constexpr, BD: tl.constexpr):
-    """The tile `x` of `pointer`, rotated by rows `index` of a Turn where `valid`."""
+    """The tile `x` of `pointer`, rotated by rows `index` of a Rotation where `valid`."""
     cos, sin = load(COS, D, index, valid, D, BD), load(SIN, D, index, valid, D, BD)
     rotated = x.to(tl.float32) * cos + load(pointer, stride, tokens, valid, D, BD, True).to(tl.float32) * sin
     return tl.where(valid[:, None], rotated.to(x.dtype), x)
@@ -51,7 +51,7 @@ def accumulate(acc, total, top, scores, values):
 
 
 @triton.jit
-def visible(queries, keys, past, early, window):
-    """The rule, sinks aside: query `t` is key `t + past`, and the first `early` queries see everything before them."""
+def visible(queries, keys, past, window):
+    """The rule, sinks aside: query `t` is key `t + past`."""
     gap = queries + past - keys
-    return (gap >= 0) & ((gap < window) | (queries < early))
+    return (gap >= 0) & (gap < window)

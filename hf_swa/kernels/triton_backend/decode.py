@@ -3,30 +3,24 @@
 import triton
 import triton.language as tl
 
-from .tiles import HIDDEN, LOG2_E, START, accumulate, dot, head, load, store, turned
+from .tiles import HIDDEN, LOG2_E, START, accumulate, dot, load, store
 
 
-@triton.jit(do_not_specialize=["slots", "each", "sinks", "groups", "repeats"])
+@triton.jit(do_not_specialize=["repeats"])
 def split(
-    Q, K, V, BIAS, COS, SIN, PARTS, LSE, sq, sk, sv, scale, slots, each, sinks, groups, repeats,
+    Q, ENTRIES, STARTS, LENGTHS, PARTS, LSE, scale, repeats,
     D: tl.constexpr, BD: tl.constexpr, BR: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """The query heads of a group are the rows of one small product, so each key is read once."""
+    """The query heads of a KV head are the rows of one small product, so each key is read once."""
     flat, part = tl.program_id(0), tl.program_id(1)
-    row, group = flat // groups, flat % groups
-    K, V = head(K, sk, row, group), head(V, sv, row, group)
-    members = tl.arange(0, BR)
-    q = load(head(Q, sq, row, group), sq[2], members, members < repeats, D, BD)
+    K, length = ENTRIES + tl.load(STARTS + flat).to(tl.int64) * 2 * D, tl.load(LENGTHS + flat)
+    each, members = tl.cdiv(length, tl.num_programs(1) * BN) * BN, tl.arange(0, BR)
+    q = load(Q, D, flat * repeats + members, members < repeats, D, BD)
     acc, total, top = tl.zeros([BR, BD], tl.float32), tl.zeros([BR], tl.float32), tl.full([BR], START, tl.float32)
-    for block in range(part * each, tl.minimum((part + 1) * each, slots), BN):
+    for block in range(part * each, tl.minimum((part + 1) * each, length), BN):
         keys = block + tl.arange(0, BN)
-        seen = keys < slots
-        k, v = load(K, sk[2], keys, seen, D, BD), load(V, sv[2], keys, seen, D, BD)
-        if COS is not None:  # noqa: SIM102 - the outer test is made at compile time
-            if block < sinks:
-                k = turned(k, K, sk[2], keys, keys < sinks, COS, SIN, row * sinks + keys, D, BD)
-        if BIAS is not None:
-            seen &= tl.load(BIAS + row.to(tl.int64) * slots + keys, mask=seen, other=0.0) == 0
+        seen = keys < length
+        k, v = load(K, 2 * D, keys, seen, D, BD), load(K + D, 2 * D, keys, seen, D, BD)
         scores = tl.where(seen[None, :], dot(q, tl.trans(k)) * (scale * LOG2_E), HIDDEN)
         acc, total, top = accumulate(acc, total, top, scores, v)
     at = (flat * repeats + members) * tl.num_programs(1) + part

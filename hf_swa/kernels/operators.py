@@ -1,0 +1,204 @@
+"""The registered operators. Each serves a whole layer in one call, whatever its heads, padding and packing.
+
+`torch.compile` and `torch.export` see only these, so a new layout of the tokens never means a new graph.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..rotary import Rotary
+from .backends import backend, choose
+from .base import Softmax
+from .layout import Layout
+from .parts import Part, Parts
+from .spec import AttentionSpec
+
+STATES = 8  # at least as many as a layer has kernel calls that draw their own random numbers
+
+
+class _Group(NamedTuple):
+    """The heads that share a rule, as [batch, columns, heads, width], the keys and values with their past."""
+
+    query_heads: slice | Tensor
+    kv_heads: slice | Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    parts: list[Part]
+
+
+class _Layer:
+    """What the forward and the backward pass both make of the operator's arguments."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, past: list[Tensor], *description: Any) -> None:
+        packed, self.inv_freq, seed, text, name, scale, dropout = description
+        self.q, self.k, self.v, self.past = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), past
+        self.spec = spec = AttentionSpec.from_json(text)
+        self.layout = Layout.of(packed, q.shape[2], spec.sinks)
+        self.backend = backend(choose(name, q.device, q.dtype, q.shape[3], dropout, bool(spec.softcap)))
+        self.softmax = Softmax(scale, spec.softcap, dropout, 0 if seed is None else int(seed))
+
+    def groups(self) -> Iterator[_Group]:
+        repeats = self.q.shape[2] // self.k.shape[2]
+        for number, (rule, heads) in enumerate(self.spec.groups):
+            query_heads, kv_heads = self._heads(heads, repeats), self._heads(heads, 1)
+            k, v = self.k[:, :, kv_heads], self.v[:, :, kv_heads]
+            if self.past:
+                k, v = (torch.cat([self.past[number][:, :, :, n].transpose(1, 2), x], 1) for n, x in enumerate((k, v)))
+            yield _Group(query_heads, kv_heads, self.q[:, :, query_heads], k, v, self._parts(rule, k.shape[1]))
+
+    def _heads(self, heads: tuple[int, ...], repeats: int) -> slice | Tensor:
+        if len(self.spec.groups) == 1:  # under tensor parallelism, a share of those that the spec names
+            return slice(None)
+        if heads[-1] - heads[0] == len(heads) - 1:
+            return slice(heads[0] * repeats, (heads[-1] + 1) * repeats)
+        members, device = [head * repeats + member for head in heads for member in range(repeats)], self.q.device
+        return self.layout.once((heads, repeats, device), lambda: torch.tensor(members, device=device))
+
+    def _parts(self, rule: Any, columns: int) -> list[Part]:
+        spec, spans, device, packs = self.spec, self.layout.spans, self.q.device, self.backend.packs
+
+        def make() -> list[Part]:
+            rotary = None if self.inv_freq is None else Rotary(self.inv_freq, spec.exact_from)
+            parts = Parts(rule, rotary, columns - self.q.shape[1], self.layout.pin_slots, device)
+            batches = [spans] if packs and spans else [[span] for span in spans]
+            return [part for each in batches for part in (parts.two_sided if spec.two_sided else parts.causal)(each)]
+
+        return self.layout.once((rule, spec.frequencies, columns, device, packs), make)
+
+    def empty(self, like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Zero where no part writes, which is at padding."""
+        return (like.new_empty if self.layout.is_whole else like.new_zeros)(shape, dtype=dtype)
+
+
+def _assign(x: Tensor, heads: slice | Tensor, queries: Any, values: Tensor) -> None:
+    if isinstance(heads, slice):
+        x[:, :, heads][queries] = values
+    elif isinstance(queries[0], slice):
+        x[queries][:, :, heads] = values
+    else:
+        x[queries[0][..., None], queries[1][..., None], heads] = values
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+# The layout is read on the host, which a CUDA graph would not repeat.
+_TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded)
+
+
+@torch.library.custom_op("hf_swa::attend", mutates_args=(), tags=_TAGS)
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: list[Tensor],
+    layout: Tensor,
+    inv_freq: Tensor | None,
+    seed: Tensor | None,
+    spec: str,
+    kernels: str,
+    scale: float,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From [batch, heads, columns, width] to [batch, columns, heads, width], its log-sum-exp and dropout's states.
+
+    `past` is empty, or has the cached entries [batch, heads, slots, 2, width] of each of the spec's groups of heads.
+    """
+    layer = _Layer(q, k, v, past, layout, inv_freq, seed, spec, kernels, scale, dropout)
+    out, lse = layer.empty(q, layer.q.shape), layer.empty(q, layer.q.shape[:3], _wide(q))
+    for group in layer.groups():
+        for part in group.parts:
+            results = layer.backend.part(part, group.q[part.queries], group.k, group.v, layer.softmax)
+            if results[0].shape == out.shape and isinstance(part.queries[0], slice):
+                out, lse = (x.contiguous() for x in results)
+            else:
+                _assign(out, group.query_heads, part.queries, results[0])
+                _assign(lse, group.query_heads, part.queries, results[1])
+    states = q.new_zeros(STATES if dropout else 0, 2, dtype=torch.int64)
+    for row, state in enumerate(layer.softmax.states):
+        states[row] = state
+    return out, lse, states
+
+
+@attend.register_fake
+def _(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    shape, states = q.transpose(1, 2).shape, q.new_empty(STATES if arguments[-1] else 0, 2, dtype=torch.int64)
+    return q.new_empty(shape), q.new_empty(shape[:3], dtype=_wide(q)), states
+
+
+@torch.library.custom_op("hf_swa::attend_backward", mutates_args=(), tags=_TAGS[:1])
+def attend_backward(
+    grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    states: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: list[Tensor],
+    layout: Tensor,
+    inv_freq: Tensor | None,
+    seed: Tensor | None,
+    spec: str,
+    kernels: str,
+    scale: float,
+    dropout: float,
+) -> list[Tensor]:
+    """The gradients of `q`, `k` and `v`, as [batch, columns, heads, width], and then those of `past`."""
+    layer = _Layer(q, k, v, past, layout, inv_freq, seed, spec, kernels, scale, dropout)
+    layer.softmax.states += states.unbind()
+    dq, dk, dv, dpast = q.new_zeros(layer.q.shape), k.new_empty(layer.k.shape), v.new_empty(layer.v.shape), []
+    for group in layer.groups():
+        grads, outs, totals = (x[:, :, group.query_heads] for x in (grad, out, lse))
+        dkeys, dvalues = (x.new_zeros(x.shape) for x in (group.k, group.v))
+        unreplaced = grads.clone() if any(part.replaces for part in group.parts) else grads
+        for part in group.parts:
+            if part.replaces:
+                unreplaced[part.queries] = 0
+        for part in group.parts:
+            at = part.queries
+            saved = (grads if part.replaces else unreplaced)[at], group.q[at], group.k, group.v, outs[at], totals[at]
+            _assign(dq, group.query_heads, at, layer.backend.part_backward(part, saved, dkeys, dvalues, layer.softmax))
+        cached = dkeys.shape[1] - q.shape[2]
+        dk[:, :, group.kv_heads], dv[:, :, group.kv_heads] = dkeys[:, cached:], dvalues[:, cached:]
+        if past:
+            dpast.append(torch.stack([x[:, :cached].transpose(1, 2) for x in (dkeys, dvalues)], 3).contiguous())
+    return [dq, dk, dv, *dpast]
+
+
+@attend_backward.register_fake
+def _(grad: Tensor, out: Tensor, lse: Tensor, states: Tensor, *inputs: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (*(x.transpose(1, 2) for x in inputs[:3]), *inputs[3])]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs[:3], *inputs[4:7], *inputs[3])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.options = inputs[7:]
+
+
+def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    dq, dk, dv, *dpast = attend_backward(grad, *saved[:6], list(saved[9:]), *saved[6:9], *ctx.options)
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), dpast, *[None] * 7
+
+
+attend.register_autograd(_differentiate, setup_context=_save)
+
+
+@torch.library.custom_op("hf_swa::decode", mutates_args=(), tags=(torch.Tag.needs_contiguous_strides,))
+def decode(
+    q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, softcap: float | None, kernels: str
+) -> Tensor:
+    """`Backend.decode`. It reads nothing back, so a CUDA graph can hold it."""
+    return backend(kernels).decode(q, entries, where, sizes, scale, softcap).contiguous()
+
+
+@decode.register_fake
+def _(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.transpose(1, 2).shape)

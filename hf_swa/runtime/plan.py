@@ -1,0 +1,28 @@
+"""What travels through the stock `forward` to each layer."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from ..attachment import ModelAttention
+from ..errors import UnsupportedError
+from ..kernels.spec import AttentionSpec
+
+
+class Plan(ABC):
+    """It is a keyword argument, so threads and recomputed layers each see their own."""
+
+    def __init__(self, model: ModelAttention) -> None:
+        self.model, self.layers_run = model, 0
+
+    @abstractmethod
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+        """From Transformers' [batch, heads, tokens, width] to its [batch, tokens, heads, width]."""
+
+    def finish(self) -> None:  # noqa: B027
+        """After the last layer."""
+
+
+def check_heads(spec: AttentionSpec, k: Tensor) -> None:
+    if len(spec.groups) > 1 and sum(len(group.heads) for group in spec.groups) != k.shape[1]:
+        raise UnsupportedError("hf_swa cannot mix full and windowed heads in a layer under tensor parallelism")

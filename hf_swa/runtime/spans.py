@@ -1,0 +1,144 @@
+"""Attention for any number of tokens, with or without a cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attachment import ModelAttention
+from ..cache import WindowCache
+from ..cache.slots import NOWHERE, Slots
+from ..cache.state import BatchState, Placement
+from ..cache.store import Store
+from ..kernels import flash, operators
+from ..kernels.layout import Layout, pack
+from ..kernels.spec import AttentionSpec
+from .plan import Plan, check_heads
+
+SHORT = 128  # ragged batches up to this many columns, if within the window, go through one masked call
+
+
+class DeepEnough(Exception):  # noqa: N818
+    """Ends a forward call whose remaining layers cannot affect the result."""
+
+
+class Continuation(NamedTuple):
+    """How a call goes on from some rows of a cache."""
+
+    cache: WindowCache
+    batch: int  # of the whole cache
+    rows: slice
+    cached: int  # none of those rows holds more tokens
+    counts: Tensor  # what they hold afterwards
+
+
+class SpanPlan(Plan):
+    """With a `depth`, only so many layers run, and the last of them only stores its keys."""
+
+    def __init__(
+        self,
+        model: ModelAttention,
+        placement: Placement,
+        before: BatchState,
+        continuation: Continuation | None = None,
+        depth: int | None = None,
+    ) -> None:
+        super().__init__(model)
+        self.continuation, self.depth = continuation, depth
+        self.packed = packed_layout(placement, before)
+        self.is_fresh, self.short_mask = False, None
+        if not torch.compiler.is_compiling():
+            self._look_at(Layout.of(self.packed, placement.index.shape[1], before.sinks), placement.index)
+        if continuation is not None:
+            cache, cached = continuation.cache, continuation.cached
+            slots = list(zip(cache.stores.rules, cache.stores.slots(), strict=True))
+            self.reads = [_reads(each, before.counts, cached) for _, each in slots] if cached else []
+            self.moves = cache.stores.moves(before.counts, continuation.counts) if cached else None
+            self.writes = [torch.stack([each.holding(placement.kept, continuation.counts) for _, each in slots], 1)]
+            if (order := placement.pin_order) is not None:
+                pins = [order + each.main if rule.pins else torch.full_like(order, NOWHERE) for rule, each in slots]
+                self.writes.append(torch.stack(pins, 1))
+
+    def _look_at(self, layout: Layout, index: Tensor) -> None:
+        """Find out whether the stock kernel can serve the layers in which no head's window is yet exceeded."""
+        self.is_fresh = not any(span.start for span in layout.spans) and (layout.is_whole or index.shape[1] <= SHORT)
+        if self.is_fresh and not layout.is_whole:
+            document = np.full(index.shape, -1)  # padding is a document of its own, so it stays finite
+            for number, span in enumerate(layout.spans):
+                np.put_along_axis(document[span.rows], span.columns, number, 1)
+            same = document[:, None, :, None] == document[:, None, None, :]
+            self.short_mask = torch.from_numpy(same if self.model.specs[0].two_sided else np.tril(same)).to(
+                index.device
+            )
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+        spec, goes_on = self.model.specs[layer], self.continuation
+        check_heads(spec, k)
+        if not torch.compiler.is_compiling():  # which forbids side effects in a recomputed layer
+            self.layers_run += 1
+        store = None if goes_on is None else goes_on.cache.store(layer, goes_on.batch, k)
+        if layer + 1 == self.depth:
+            self._write(store, layer, k, v)
+            raise DeepEnough
+        if self.is_fresh and _sees_all(spec, k.shape[2]):
+            out = _stock_attention(q, k, v, self.short_mask, not spec.two_sided, scale, dropout)
+        else:
+            seed = torch.randint(2**62, (), device="cpu") if dropout else None
+            tensors = self._past(store, layer), self.packed, self.model.frequencies.get(spec.frequencies), seed
+            out = operators.attend(q, k, v, *tensors, self.model.texts[layer], self.model.backend, scale, dropout)[0]
+        self._write(store, layer, k, v)
+        return out
+
+    def _past(self, store: Store | None, layer: int) -> list[Tensor]:
+        if store is None or self.continuation is None or not self.reads:
+            return []
+        return [store.read(block, self.reads[block.rule], self.continuation.rows) for block in store.blocks[layer]]
+
+    def _write(self, store: Store | None, layer: int, k: Tensor, v: Tensor) -> None:
+        if store is not None and self.continuation is not None:
+            if self.moves is not None:
+                store.move(layer, *self.moves, self.continuation.rows)
+            for slots in self.writes:
+                store.write(layer, slots, self.continuation.rows, k, v)
+
+
+def packed_layout(placement: Placement, before: BatchState) -> Tensor:
+    earlier = before.sink_positions[:, :-1], before.pins, before.pin_positions
+    return pack(placement.index, placement.positions, placement.pinned, *earlier)
+
+
+def _reads(slots: Slots, counts: Tensor, cached: int) -> Tensor | int:
+    """The past as the operator takes it: the pins, then the tokens that the next one sees, oldest first."""
+    seen = min(cached, slots.sinks + slots.window - 1)
+    if not (slots.room or slots.pins):
+        return seen
+    order = torch.arange(seen, device=counts.device)
+    tokens = order + (order >= slots.sinks) * (counts - (slots.sinks + slots.window - 1)).clamp(min=0)
+    pins = torch.arange(slots.main, slots.main + slots.pins, device=counts.device).expand(counts.shape[0], -1)
+    return torch.cat([pins, slots.ring(tokens)], 1)
+
+
+def _sees_all(spec: AttentionSpec, tokens: int) -> bool:
+    if spec.two_sided:
+        return all(rule.window is None or tokens <= rule.window // 2 + 1 for rule, _ in spec.groups)
+    return not spec.softcap and all(rule.is_causal_for(tokens) for rule, _ in spec.groups)
+
+
+def _stock_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float, dropout: float
+) -> Tensor:
+    """PyTorch picks its fastest kernel."""
+    k, v = fused_heads(q, k, v, mask is not None)
+    options = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1], "is_causal": is_causal and mask is None}
+    out = F.scaled_dot_product_attention(q, k, v, mask if mask is None else mask.to(q.device), dropout, **options)
+    return out.transpose(1, 2)
+
+
+def fused_heads(q: Tensor, k: Tensor, v: Tensor, has_mask: bool) -> tuple[Tensor, Tensor]:
+    """On a GPU only the flash kernels take grouped queries. Without them SDPA would form all n x n scores."""
+    repeats = q.shape[1] // k.shape[1]
+    if repeats == 1 or q.is_cpu or (not has_mask and flash.applies(q.device, q.dtype, q.shape[3], 0.0)):
+        return k, v
+    return k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
