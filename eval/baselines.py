@@ -18,8 +18,8 @@ from hf_swa.adapt.effort import EFFORTS
 from hf_swa.commands.source import Source
 from hf_swa.data.corpus import prose
 from hf_swa.data.sampling import corpus_size, sample_corpus
-from hf_swa.families import kv_heads
-from hf_swa.patching import make_pattern
+from hf_swa.hf.patching import make_pattern
+from hf_swa.models.families import kv_heads
 
 PENALTY = 0.05
 

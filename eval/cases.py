@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from hf_swa import Pattern
-from hf_swa.attachment import ModelAttention
 from hf_swa.cache.state import BatchState
 from hf_swa.kernels.spec import AttentionSpec
+from hf_swa.runtime.attachment import ModelAttention
 from hf_swa.runtime.attention import attention
 from hf_swa.runtime.spans import SpanPlan
 

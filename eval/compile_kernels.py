@@ -14,7 +14,7 @@ from hf_swa.kernels import triton_backend
 from hf_swa.kernels.base import Softmax
 from hf_swa.kernels.parts import Anchors, Mask, Part
 from hf_swa.kernels.portable import Portable
-from hf_swa.rotary import Rotation
+from hf_swa.models.rotary import Rotation
 
 
 def launch_everything(length: int, width: int) -> None:

@@ -22,7 +22,7 @@ from hf_swa.data.prompts import Frame, encode, insert
 from hf_swa.data.tasks import PLACES
 from hf_swa.evaluation.perplexity import perplexity
 from hf_swa.evaluation.reading import Reader
-from hf_swa.families import kv_heads
+from hf_swa.models.families import kv_heads
 
 from .pages import RESULTS
 

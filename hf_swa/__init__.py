@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import lazy
 from .errors import InputError, QualityError, RollbackError, UnsupportedError
-from .pattern import Pattern
+from .hf import lazy
+from .spec.pattern import Pattern
 
 if TYPE_CHECKING:
     from .adapt.calibration import calibrate
     from .cache import WindowCache
-    from .checkpoint.export import export
-    from .checkpoint.loading import load
-    from .checkpoint.publishing import publish
-    from .checkpoint.registration import CheckpointConfig
     from .commands.inspection import inspect
     from .commands.stages import convert, evaluate, report, train
-    from .patching import get_pattern, patch, set_backend, unpatch
+    from .hf.loading import load
+    from .hf.patching import get_pattern, patch, set_backend, unpatch
+    from .hf.registration import CheckpointConfig
+    from .hub.export import export
+    from .hub.publishing import publish
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,13 +45,13 @@ __all__ = [
 _MODULES = {
     "adapt.calibration": ("calibrate",),
     "cache": ("WindowCache",),
-    "checkpoint.export": ("export",),
-    "checkpoint.loading": ("load",),
-    "checkpoint.publishing": ("publish",),
-    "checkpoint.registration": ("CheckpointConfig",),
+    "hub.export": ("export",),
+    "hf.loading": ("load",),
+    "hub.publishing": ("publish",),
+    "hf.registration": ("CheckpointConfig",),
     "commands.inspection": ("inspect",),
     "commands.stages": ("convert", "evaluate", "report", "train"),
-    "patching": ("get_pattern", "patch", "set_backend", "unpatch"),
+    "hf.patching": ("get_pattern", "patch", "set_backend", "unpatch"),
 }
 
 
@@ -67,4 +67,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-lazy.import_after("transformers.models.auto.configuration_auto", f"{__name__}.checkpoint.registration")
+lazy.import_after("transformers.models.auto.configuration_auto", f"{__name__}.hf.registration")

@@ -7,7 +7,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer
 
-from hf_swa.cli import main
+from hf_swa.commands.cli import main
 
 initialize, train = AcceleratorState.__init__, Trainer.train
 

@@ -115,7 +115,7 @@ def test_bad_arguments(options, message):
 
 
 def test_weights_are_frozen_while_it_runs_and_a_slow_dtype_is_avoided(text_file, monkeypatch):
-    monkeypatch.setattr("hf_swa.machine.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("hf_swa.adapt.machine.has_bfloat16", lambda _: False)
     model, seen = small().cpu().bfloat16(), set()
     model.lm_head.requires_grad_(False)
     options = {"window": 16, "data": text_file, "calibration_steps": 3}

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
-from hf_swa import cli, machine
-from hf_swa.adapt import calibration, objectives
+from hf_swa.adapt import calibration, machine, objectives
 from hf_swa.adapt.effort import EFFORTS, Effort
+from hf_swa.commands import cli
 from hf_swa.evaluation import scoring
 
 from .models import close, tokens

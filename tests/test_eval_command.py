@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
-from hf_swa import cli
+from hf_swa.commands import cli
 from hf_swa.data.corpus import prose, read_corpus
 from hf_swa.data.files import Data
 from hf_swa.data.tasks import TASKS
 from hf_swa.evaluation.harness import Harness
-from hf_swa.pattern import Rule
+from hf_swa.spec.pattern import Rule
 
 from .models import tiny, tiny_tokenizer
 from .test_commands import run

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 import hf_swa
-from hf_swa.checkpoint import export
+from hf_swa.hub import export
 
 from .models import close, tiny, tokens
 from .reference import Reference

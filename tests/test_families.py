@@ -18,7 +18,7 @@ from transformers import (
 import hf_swa
 from eval import architectures, pages
 from hf_swa.adapt.lora import add_adapter
-from hf_swa.families import FAMILIES, contexts, logits_of
+from hf_swa.models.families import FAMILIES, contexts, logits_of
 
 from .models import ENCODERS, FIXTURES, HYBRID, NATIVE, close, left_padded, pair, stock, tiny, tiny_tokenizer, tokens
 from .reference import Reference

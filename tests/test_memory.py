@@ -11,10 +11,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
-from hf_swa import cli, machine
-from hf_swa.adapt import activations, calibration, objectives, trainer
+from hf_swa.adapt import activations, calibration, machine, objectives, trainer
 from hf_swa.adapt.budget import Budget
+from hf_swa.adapt.footprint import Footprint
 from hf_swa.adapt.lora import add_adapter, merge
+from hf_swa.commands import cli
 from hf_swa.commands.adaptation import Adaptation
 from hf_swa.commands.comparison import Comparison
 from hf_swa.commands.job import Job
@@ -24,7 +25,6 @@ from hf_swa.data.sampling import sample_documents
 from hf_swa.evaluation import perplexity, scoring
 from hf_swa.evaluation.cost import cost
 from hf_swa.evaluation.reading import Reader
-from hf_swa.footprint import Footprint
 from hf_swa.runtime.prefill import chunk_tokens
 
 from .models import DEVICE, HYBRID, close, tiny, tiny_tokenizer, tokens
@@ -134,7 +134,7 @@ SHAPES = [("llama", torch.bfloat16), ("gpt2", torch.float32), ("qwen3_moe", torc
 
 @pytest.mark.parametrize(("family", "dtype"), SHAPES)
 def test_the_estimate_holds_for_training_and_calibration(family, dtype, monkeypatch):
-    for module in (activations, hf_swa.footprint):
+    for module in (activations, hf_swa.adapt.footprint):
         monkeypatch.setattr(module, "MLP_TOKENS", 128)
     model, footprint = sized(family, dtype)
     assert footprint.weights == sum(weight.nbytes for weight in model.parameters())

@@ -11,10 +11,10 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
-from hf_swa import cli
-from hf_swa.checkpoint.safe_results import LOCAL_MODEL, safe_results
+from hf_swa.commands import cli
 from hf_swa.evaluation import summary
 from hf_swa.evaluation.results import read_results
+from hf_swa.hub.safe_results import LOCAL_MODEL, safe_results
 
 from .hub import TOKEN, put
 from .models import close, pair, tiny, tiny_tokenizer, tokens

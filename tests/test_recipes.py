@@ -15,10 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 import hf_swa
-from hf_swa import cli
 from hf_swa.adapt import losses, objectives
 from hf_swa.adapt.lora import add_adapter
-from hf_swa.commands import recipes
+from hf_swa.commands import cli, recipes
 
 from .models import DEVICE, close, pair, tiny, tokens
 from .test_commands import flags

@@ -12,9 +12,9 @@ import torch
 
 from ..cache import allocated_slots
 from ..errors import InputError
-from ..families import head_width, kv_heads, native_windows, softmax_layers
-from ..pattern import Layers, Pattern, check_format, own_layers, share, whole_number
-from ..text import read_size
+from ..models.families import head_width, kv_heads, native_windows, softmax_layers
+from ..spec.pattern import Layers, Pattern, check_format, own_layers, share, whole_number
+from ..spec.text import read_size
 
 FORMAT_VERSION = 1
 DEFAULT_FULL = 0.25

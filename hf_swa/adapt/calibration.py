@@ -16,22 +16,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import machine
-from ..attachment import attachment_of
 from ..data.corpus import prose, read_corpus
 from ..data.files import Data
 from ..data.prompts import Sample
 from ..data.retrieval import RetrievalSamples
 from ..data.sampling import corpus_size, sample_corpus
 from ..errors import InputError, UnsupportedError
-from ..families import context_of, is_encoder, kv_heads, logits_of, native_windows, transformers_models
-from ..footprint import Footprint
-from ..patching import patch, set_backend, unpatch
-from ..pattern import DEFAULT_SINKS, Pattern, whole_number
-from ..progress import progress
+from ..hf.patching import patch, set_backend, unpatch
+from ..models.families import context_of, is_encoder, kv_heads, logits_of, native_windows, transformers_models
+from ..runtime.attachment import attachment_of
+from ..spec.pattern import DEFAULT_SINKS, Pattern, whole_number
+from ..spec.progress import progress
+from . import machine
 from .activations import activations
 from .budget import Budget, Scores
 from .effort import DEFAULT_EFFORT, effort_named
+from .footprint import Footprint
 from .losses import divergence
 from .passes import gated_plan, unpatched_plan
 

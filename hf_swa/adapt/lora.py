@@ -7,9 +7,9 @@ from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 
-from ..checkpoint.adapters import WEIGHTS_FILE
 from ..errors import InputError
-from ..families import family_of
+from ..hf.adapters import WEIGHTS_FILE
+from ..models.families import family_of
 
 
 def add_adapter(model: Any, rank: int, targets: list[str] | None) -> Any:

@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from ..families import logits_of
+from ..models.families import logits_of
 from .losses import cross_entropy, divergence
 from .passes import unpatched_plan
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attachment import ModelAttention, attachment_of
 from ..cache.state import BatchState
-from ..families import kv_heads, native_windows, transformers_models
-from ..pattern import own_layers
+from ..models.families import kv_heads, native_windows, transformers_models
+from ..runtime.attachment import ModelAttention, attachment_of
 from ..runtime.spans import SpanPlan
+from ..spec.pattern import own_layers
 
 
 class _Gated:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..pattern import Layers, Rule
+from ..spec.pattern import Layers, Rule
 
 NOWHERE = -(2**40)  # as a token, padding; as a slot, none. It stays negative whatever is added
 MAX_ROOM = 16

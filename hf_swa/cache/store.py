@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..pattern import HeadGroup, Rule
-from ..rotary import Rotation
+from ..models.rotary import Rotation
+from ..spec.pattern import HeadGroup, Rule
 from .slots import Capacity, Slots
 
 

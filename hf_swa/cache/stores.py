@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..pattern import Layers
+from ..spec.pattern import Layers
 from .slots import NOWHERE, Capacity, Slots
 from .store import Store
 

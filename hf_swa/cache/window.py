@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
 from ..errors import InputError, RollbackError, UnsupportedError
-from ..pattern import Layers
+from ..spec.pattern import Layers
 from .checks import require
 from .layers import LayerView, ShellLayer
 from .slots import MAX_ROOM, Capacity, grown, usual_room

@@ -8,13 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..adapt import calibration
-from ..checkpoint.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
 from ..errors import InputError
-from ..families import native_windows
-from ..patching import patch
-from ..pattern import NO_SOFTMAX
+from ..hf.adapters import CONFIG_FILE, WEIGHTS_FILE
+from ..hf.patching import patch
+from ..models.families import native_windows
+from ..spec.pattern import NO_SOFTMAX
 from .job import Job
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import __version__, machine
-from ..checkpoint.files import weights_digest
-from ..checkpoint.licence import licence_of
+from .. import __version__
+from ..adapt import machine
 from ..data.corpus import prose
 from ..data.tasks import TASKS, USER_TASKS
 from ..evaluation.cost import cost
@@ -20,10 +19,12 @@ from ..evaluation.perplexity import by_position, perplexity
 from ..evaluation.reading import Reader
 from ..evaluation.report import PICTURES, report_files
 from ..evaluation.results import FORMAT_VERSION, Results, read_results, summarize
-from ..families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
-from ..patching import patch
-from ..pattern import Pattern
-from ..progress import progress, say
+from ..hf.files import weights_digest
+from ..hf.patching import patch
+from ..hub.licence import licence_of
+from ..models.families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
+from ..spec.pattern import Pattern
+from ..spec.progress import progress, say
 from .exam import HARNESS_OPTIONS, Exam
 from .job import Job
 from .request import Variant

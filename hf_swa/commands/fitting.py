@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import machine
+from ..adapt import machine
 from ..adapt.activations import MODES
+from ..adapt.footprint import Footprint, with_slack
 from ..errors import InputError
-from ..families import context_of
-from ..footprint import Footprint, with_slack
+from ..models.families import context_of
 from ..runtime.prefill import chunk_tokens
-from ..text import size
+from ..spec.text import size
 from .workload import Workload
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from .. import machine
-from ..footprint import Footprint
-from ..text import columns, size
+from ..adapt import machine
+from ..adapt.footprint import Footprint
+from ..spec.text import columns, size
 from .fitting import Fit
 from .workload import Workload
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..adapt.budget import Scores, kv_bytes, seen_bytes
 from ..errors import InputError
-from ..families import contexts, is_encoder, kv_heads, native_windows, rope_scaling, softmax_layers
-from ..pattern import Layers, Pattern, Rule, own_layers, receptive_field
-from ..text import columns, size
+from ..models.families import contexts, is_encoder, kv_heads, native_windows, rope_scaling, softmax_layers
+from ..spec.pattern import Layers, Pattern, Rule, own_layers, receptive_field
+from ..spec.text import columns, size
 from .options import Options
 from .request import asks_for_pattern, requested_pattern
 from .source import read_config

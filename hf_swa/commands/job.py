@@ -15,22 +15,21 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from .. import machine
-from ..adapt import calibration
+from ..adapt import calibration, machine
 from ..adapt.budget import Budget, Scores, stored_dtype
 from ..adapt.effort import EFFORTS, Effort
-from ..checkpoint.saving import staged
+from ..adapt.footprint import Footprint
 from ..data.corpus import Corpus, Document, prose, read_corpus
 from ..data.files import Data
 from ..data.questions import read_cases
 from ..data.sampling import corpus_size, sample_corpus
 from ..data.seen import Seen
 from ..errors import InputError
-from ..footprint import Footprint
-from ..patching import patch
-from ..pattern import Pattern
-from ..progress import say
-from ..text import size
+from ..hf.patching import patch
+from ..hf.saving import staged
+from ..spec.pattern import Pattern
+from ..spec.progress import say
+from ..spec.text import size
 from . import format_1
 from .fitting import Fitter
 from .forecast import forecast

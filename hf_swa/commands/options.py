@@ -10,8 +10,8 @@ from typing import Any
 
 from ..adapt.effort import DEFAULT_EFFORT, EFFORTS
 from ..errors import InputError
-from ..pattern import Pattern, indices, share, whole_number
-from ..text import read_size
+from ..spec.pattern import Pattern, indices, share, whole_number
+from ..spec.text import read_size
 
 ALL = ("convert", "calibrate", "patch", "train", "eval")
 PATTERNED = (*ALL, "inspect")

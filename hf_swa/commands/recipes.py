@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
-from ..pattern import check_format
+from ..spec.pattern import check_format
 from .options import Options, refuse_unknown
 
 FORMAT_VERSION = 1

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..adapt.budget import Budget
-from ..config import saved_pattern
 from ..errors import InputError
-from ..families import family_of, kv_heads, native_windows
-from ..patching import make_pattern
-from ..pattern import Pattern
+from ..hf.config import saved_pattern
+from ..hf.patching import make_pattern
+from ..models.families import family_of, kv_heads, native_windows
+from ..spec.pattern import Pattern
 from .options import Options
 from .source import Source
 

@@ -19,14 +19,14 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from ..checkpoint.adapters import CONFIG_FILE
-from ..checkpoint.bars import no_bars_in_a_log
-from ..checkpoint.files import TOKENIZER_FILES, stored_weights
-from ..checkpoint.licence import hub_licence_files, licence_files
-from ..config import LEFT_OUT_KEY, saved_pattern
 from ..errors import InputError
-from ..families import FAMILIES, attention_softcap, context_of, is_encoder
-from ..patching import unpatch
+from ..hf.adapters import CONFIG_FILE
+from ..hf.bars import no_bars_in_a_log
+from ..hf.config import LEFT_OUT_KEY, saved_pattern
+from ..hf.files import TOKENIZER_FILES, stored_weights
+from ..hf.patching import unpatch
+from ..hub.licence import hub_licence_files, licence_files
+from ..models.families import FAMILIES, attention_softcap, context_of, is_encoder
 
 # Parts of a checkpoint that its causal language model does not load, by a word in their weights' names.
 PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}

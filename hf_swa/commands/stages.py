@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.card import model_card
-from ..config import BASE_KEY
 from ..errors import InputError, QualityError
 from ..evaluation.report import report_files
 from ..evaluation.results import Results, read_results, summarize
 from ..evaluation.summary import shortfalls
-from ..pattern import Pattern
+from ..hf.config import BASE_KEY
+from ..hub.card import model_card
+from ..spec.pattern import Pattern
 from .adaptation import Adaptation
 from .comparison import Comparison
 from .job import Job

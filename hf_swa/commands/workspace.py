@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ..checkpoint.saving import write_errors
 from ..errors import InputError
-from ..pattern import check_format
+from ..hf.saving import write_errors
+from ..spec.pattern import check_format
 
 FORMAT_VERSION = 2
 WORK = ".hf-swa"

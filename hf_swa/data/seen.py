@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
-from ..pattern import check_format
+from ..spec.pattern import check_format
 
 FORMAT_VERSION = 1
 SPAN = 64

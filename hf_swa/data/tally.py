@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 
-from ..progress import say
+from ..spec.progress import say
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from ..data.prompts import Frame
-from ..progress import progress
 from ..runtime.prefill import chunk_tokens
+from ..spec.progress import progress
 from .reading import Reader
 
 BINS = 64

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ..attachment import CACHE
 from ..cache import WindowCache
-from ..families import FAMILIES
+from ..models.families import FAMILIES
+from ..runtime.attachment import CACHE
 
 STEP = 4096  # a stock model builds a mask of this many rows to continue from its cache
 

@@ -12,7 +12,7 @@ from typing import Any
 from scipy.special import stdtrit
 
 from ..errors import InputError
-from ..pattern import check_format
+from ..spec.pattern import check_format
 
 FORMAT_VERSION = 2
 OWN_SAMPLES = "the unpatched model's own samples"

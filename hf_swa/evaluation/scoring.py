@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data.haystack import Question
-from ..families import context_of, has_rotary
+from ..models.families import context_of, has_rotary
 from .reading import Reader
 
 WORTH_A_CALL = 32  # fewer shared tokens are cheaper to read again

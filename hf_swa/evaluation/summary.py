@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..data.tasks import USER_TASKS
-from ..text import columns, size
+from ..spec.text import columns, size
 from .results import (
     RULER,
     Record,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..rotary import Rotation
+from ..models.rotary import Rotation
 from .parts import Mask, Part
 
 Gradients = tuple[Tensor, Tensor, Tensor]

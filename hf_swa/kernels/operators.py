@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..rotary import Rotary
+from ..models.rotary import Rotary
 from .backends import backend, choose
 from .base import Softmax
 from .layout import Layout

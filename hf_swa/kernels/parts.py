@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..pattern import Rule
-from ..rotary import Rotary, Rotation
+from ..models.rotary import Rotary, Rotation
+from ..spec.pattern import Rule
 from .layout import Span
 
 HIDDEN = -1e30  # as a bias; finite, as it may hide every key of a set

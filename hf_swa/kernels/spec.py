@@ -4,7 +4,7 @@ import functools
 import json
 from typing import NamedTuple
 
-from ..pattern import HeadGroup, Rule
+from ..spec.pattern import HeadGroup, Rule
 
 
 class AttentionSpec(NamedTuple):

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
-from ..attachment import CACHE
 from ..cache import WindowCache
 from ..cache.state import BatchState, Placement
 from ..cache.window import RecurrentStates
 from ..errors import UnsupportedError
 from ..kernels.layout import Layout
 from . import prefill
+from .attachment import CACHE
 from .plan import Plan
 from .request import Request
 from .spans import Continuation, DeepEnough, SpanPlan, packed_layout

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..cache.state import BatchState, Placement
 from ..cache.window import Extent
 from ..errors import UnsupportedError
-from ..pattern import Pattern
+from ..spec.pattern import Pattern
 from .tokens import Tokens
 
 

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from ..attachment import ModelAttention
 from ..errors import UnsupportedError
 from ..kernels.spec import AttentionSpec
+from .attachment import ModelAttention
 
 
 class Plan(ABC):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..kernels.layout import Span
-from ..pattern import Layers
+from ..spec.pattern import Layers
 
 MIN_COLUMNS = 64
 

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attachment import CACHE_NAMES, CHECKPOINTING_NAMES, Attachment
 from ..cache import WindowCache
 from ..cache.checks import require
 from ..cache.state import BatchState, Placement
 from ..cache.window import Extent
 from ..errors import InputError, UnsupportedError
-from ..pattern import MAX_PINS
+from ..spec.pattern import MAX_PINS
 from . import endless
+from .attachment import CACHE_NAMES, CHECKPOINTING_NAMES, Attachment
 from .generation import Generation
 from .tokens import PromptPins, Tokens, read_mask, take_tokens
 

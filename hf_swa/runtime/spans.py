@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attachment import ModelAttention
 from ..cache import WindowCache
 from ..cache.slots import NOWHERE, Slots
 from ..cache.state import BatchState, Placement
@@ -15,6 +14,7 @@ from ..cache.store import Store
 from ..kernels import flash, operators
 from ..kernels.layout import Layout, pack
 from ..kernels.spec import AttentionSpec
+from .attachment import ModelAttention
 from .plan import Plan, check_heads
 
 SHORT = 128  # ragged batches up to this many columns, if within the window, go through one masked call

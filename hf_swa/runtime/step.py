@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attachment import ModelAttention
 from ..cache import WindowCache
 from ..cache.slots import NOWHERE, Slots
 from ..cache.state import BatchState, Placement
@@ -19,7 +18,8 @@ from ..cache.store import Store
 from ..kernels import operators
 from ..kernels.backends import backend, choose, packs_decode
 from ..kernels.spec import AttentionSpec
-from ..rotary import Rotary, Rotation
+from ..models.rotary import Rotary, Rotation
+from .attachment import ModelAttention
 from .plan import Plan, check_heads
 
 

@@ -15,7 +15,7 @@ class CheckpointConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        from ..config import from_saved
+        from .config import from_saved
 
         return from_saved(config_dict, **kwargs)
 

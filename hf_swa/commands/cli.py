@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import __version__
-from .commands.options import ALL, TRAINING, Options
-from .commands.recipes import shipped
-from .errors import InputError, QualityError
+from .. import __version__
+from ..errors import InputError, QualityError
+from .options import ALL, TRAINING, Options
+from .recipes import shipped
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each command's job, then its examples.
@@ -107,29 +107,29 @@ def _run(command: str, arguments: dict[str, Any]) -> str:
 
     logging.disable_progress_bar()  # Transformers' own, for each load and save
     if command == "inspect":
-        from .commands import inspection
+        from . import inspection
 
         as_json = arguments.pop("json")
         facts = inspection.inspect(**arguments)
         return json.dumps(facts, indent=1) if as_json else inspection.as_text(facts)
     if command == "publish":
-        from .checkpoint.publishing import publish
+        from ..hub.publishing import publish
 
         return str(publish(**arguments))
     written = f"Written to {arguments['out']}"
     if command == "export":
-        from .checkpoint.export import export
+        from ..hub.export import export
 
         text = "A stock {architecture}; logits differ by at most {largest_difference:.1e} after {tokens:,} tokens."
         return f"{text.format(**export(**arguments))}\n{written}"
-    from .commands.stages import BY_NAME
+    from .stages import BY_NAME
 
     result = BY_NAME[command](**arguments)
     return "" if result is None else f"\n{_table(result) if isinstance(result, dict) else result}\n\n{written}"
 
 
 def _table(results: dict[str, Any]) -> str:
-    from .evaluation.summary import as_text
+    from ..evaluation.summary import as_text
 
     return as_text(results)
 

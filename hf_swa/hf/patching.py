@@ -7,18 +7,16 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from . import overrides
-from .attachment import ATTRIBUTE, Attachment, attachment_of, has_full_heads, specs_of
-from .checkpoint import adapters, saving
-from .checkpoint.origin import origin_of
+from ..errors import InputError, UnsupportedError
+from ..kernels.backends import check_backend
+from ..models.families import context_of, family_of, is_endless, kv_heads, native_windows, parents, transformers_models
+from ..models.rotary import EXACT_FROM, exact_forward
+from ..runtime.attachment import ATTRIBUTE, Attachment, attachment_of, has_full_heads, specs_of
+from ..spec.pattern import DEFAULT_SINKS, Pattern, indices
+from . import adapters, hooks, overrides, saving
 from .config import with_pattern, without_pattern
-from .errors import InputError, UnsupportedError
-from .families import context_of, family_of, is_endless, kv_heads, native_windows, parents, transformers_models
-from .kernels.backends import check_backend
-from .pattern import DEFAULT_SINKS, Pattern, indices
-from .rotary import EXACT_FROM, exact_forward
-from .runtime import hooks
-from .runtime.forward import base_forward, head_forward
+from .forward import base_forward, head_forward
+from .origin import origin_of
 
 STOCK_ANGLES = 4096  # below this position the model's own angles are good to 0.0003 radians, and are kept
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig
 
-from ..config import BASE_KEY, KEY, LEFT_OUT_KEY
-from . import adapters
-from .files import CONFIG
+from ..hf import adapters
+from ..hf.config import BASE_KEY, KEY, LEFT_OUT_KEY
+from ..hf.files import CONFIG
 
 MODEL_FIELDS = (
     *(KEY, BASE_KEY, LEFT_OUT_KEY, "model_type", "auto_map", "torch_dtype", "quantization_config"),

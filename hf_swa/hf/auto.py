@@ -4,11 +4,11 @@ from typing import Any
 
 import transformers
 
-from ..config import BASE_KEY, LEFT_OUT_KEY, saved_pattern, without_pattern
 from ..errors import InputError
-from ..families import GEMMA_3_KEYS
-from ..patching import patch
+from ..models.families import GEMMA_3_KEYS
 from .architectures import stock_classes
+from .config import BASE_KEY, LEFT_OUT_KEY, saved_pattern, without_pattern
+from .patching import patch
 
 
 class _Loader:

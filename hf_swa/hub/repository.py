@@ -9,11 +9,11 @@ import yaml
 from huggingface_hub import HfApi, ModelCard
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from ..config import KEY, STUB_FILE
 from ..errors import InputError
 from ..evaluation.report import PICTURES
-from . import adapters
-from .files import CARD, CONFIG, TOKENIZER_FILES, is_licence_file, is_template_file, is_weight_file, read_json
+from ..hf import adapters
+from ..hf.config import KEY, STUB_FILE
+from ..hf.files import CARD, CONFIG, TOKENIZER_FILES, is_licence_file, is_template_file, is_weight_file, read_json
 
 MARK = "hf_swa_upload"  # in the config of a stock checkpoint or adapter, which has no pattern to know it by
 # Left by an earlier upload, these would be loaded with the new files, or describe them wrongly.

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 from torch import Tensor
 from transformers.generation import GenerationMixin, GenerationMode
 
-from ..attachment import CACHE, attachment_of
 from ..cache import WindowCache
 from ..errors import UnsupportedError
-from . import graph
-from .generation import Generation
-from .tokens import PromptPins, read_mask
+from ..runtime import graph
+from ..runtime.attachment import CACHE, attachment_of
+from ..runtime.generation import Generation
+from ..runtime.tokens import PromptPins, read_mask
 
 _drafting: ContextVar[list[WindowCache]] = ContextVar("caches that this generate call has set recording")
 _is_custom = ContextVar("whether this generate call runs the caller's own loop", default=False)

@@ -14,10 +14,10 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from ..attachment import attachment_of
-from ..config import BASE_KEY
 from ..errors import InputError
+from ..runtime.attachment import attachment_of
 from .bars import no_bars_in_a_log
+from .config import BASE_KEY
 from .files import CONFIG, INDEX, POINTER, WEIGHTS, is_weight_file, read_json
 from .origin import commit_of, origin_of
 

@@ -7,15 +7,15 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
-from ..config import KEY, saved_pattern
 from ..errors import InputError
-from ..families import GEMMA_3_KEYS
-from ..patching import patch
+from ..models.families import GEMMA_3_KEYS
 from . import adapters
 from .architectures import AUTO_CLASSES
 from .auto import check_loaded
+from .config import KEY, saved_pattern
 from .files import CONFIG, read_json
 from .origin import check_base, find_commit
+from .patching import patch
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
 

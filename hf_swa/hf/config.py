@@ -9,12 +9,12 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from .checkpoint.architectures import as_auto, as_stock
-from .checkpoint.registration import MODEL_TYPE
-from .errors import UnsupportedError
-from .families import FAMILIES
-from .pattern import Pattern, check_format
-from .runtime.attention import IMPLEMENTATION
+from ..errors import UnsupportedError
+from ..models.families import FAMILIES
+from ..runtime.attention import IMPLEMENTATION
+from ..spec.pattern import Pattern, check_format
+from .architectures import as_auto, as_stock
+from .registration import MODEL_TYPE
 
 FORMAT_VERSION = 1
 KEY = "hf_swa"
@@ -88,7 +88,7 @@ def _blank(model_type: str) -> Any:
 
 @functools.cache
 def patched_class(model_type: str) -> type:
-    from .checkpoint.auto import register  # noqa: PLC0415 - it needs patch(), which needs this module
+    from .auto import register  # noqa: PLC0415 - it needs patch(), which needs this module
 
     stock = CONFIG_MAPPING[model_type]
     # Keeping the stock __init__ keeps its checks of field types.

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .errors import InputError, UnsupportedError
-from .pattern import NO_SOFTMAX, Pattern
+from ..errors import InputError, UnsupportedError
+from ..spec.pattern import NO_SOFTMAX, Pattern
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalToken
 from huggingface_hub.utils import httpx, validate_repo_id
 
 from ..errors import InputError
-from ..text import columns, size
+from ..hf.files import CARD
+from ..spec.text import columns, size
 from .bundle import Bundle
-from .files import CARD
 from .repository import Changes, changes_to
 
 UNREACHABLE = (httpx.TransportError, OfflineModeIsEnabled)

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import HfApi, ModelCard, hf_hub_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
-from .files import is_licence_file
+from ..hf.files import is_licence_file
 
 
 def licence_files(folder: Path) -> dict[str, Path]:

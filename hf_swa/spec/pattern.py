@@ -9,7 +9,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
-from .errors import InputError
+from ..errors import InputError
 
 FORMAT_VERSION = 1
 DEFAULT_SINKS = 4

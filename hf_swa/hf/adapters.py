@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import overrides
-from ..attachment import attachment_of
-from ..config import KEY
-from ..families import parents
-from ..pattern import Pattern, check_format
+from ..models.families import parents
+from ..runtime.attachment import attachment_of
+from ..spec.pattern import Pattern, check_format
+from . import overrides
+from .config import KEY
 from .origin import Origin, commit_of, record_of
 from .saving import staged
 

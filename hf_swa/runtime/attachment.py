@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import LlamaModel
 
-from .families import Family, attention_softcap
-from .kernels.spec import AttentionSpec
-from .pattern import Layers, Pattern
-from .rotary import EXACT_FROM, frequencies_name
+from ..kernels.spec import AttentionSpec
+from ..models.families import Family, attention_softcap
+from ..models.rotary import EXACT_FROM, frequencies_name
+from ..spec.pattern import Layers, Pattern
 
 ATTRIBUTE = "_hf_swa"
 # Transformers renamed these between the releases that we support.

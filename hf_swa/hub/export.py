@@ -11,16 +11,16 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING
 
-from .. import machine
+from ..adapt import machine
 from ..commands.source import Source
-from ..config import without_pattern
 from ..errors import InputError, UnsupportedError
 from ..evaluation.reading import Reader
-from ..families import family_of, kv_heads, native_windows
-from ..patching import patch
-from ..pattern import Pattern
-from .files import CONFIG, weight_files
-from .saving import staged
+from ..hf.config import without_pattern
+from ..hf.files import CONFIG, weight_files
+from ..hf.patching import patch
+from ..hf.saving import staged
+from ..models.families import family_of, kv_heads, native_windows
+from ..spec.pattern import Pattern
 
 COMPARED, TOLERANCE = 32, 1e-3  # positions, and the largest difference as a share of the largest logit
 SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x"

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attachment import attachment_of
-from ..checkpoint import adapters
-from .call import Call
-from .request import Request
+from ..runtime.attachment import attachment_of
+from ..runtime.call import Call
+from ..runtime.request import Request
+from . import adapters
 
 
 def head_forward(

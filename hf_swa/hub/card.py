@@ -14,7 +14,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from ..errors import InputError
 from ..evaluation import summary
 from ..evaluation.results import Results, longest, select
-from ..pattern import Pattern
+from ..spec.pattern import Pattern
 from .safe_results import LOCAL_MODEL, safe_results
 
 PLACEHOLDER = "path/to/this/checkpoint"

@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from .adapt.activations import MLP_TOKENS
-from .adapt.budget import stored_dtype
-from .adapt.losses import ROWS_AT_ONCE
-from .errors import InputError
-from .evaluation.reading import STEP
-from .families import FAMILIES, attention_softcap, native_windows
-from .pattern import NO_SOFTMAX
+from ..errors import InputError
+from ..evaluation.reading import STEP
+from ..models.families import FAMILIES, attention_softcap, native_windows
+from ..spec.pattern import NO_SOFTMAX
+from .activations import MLP_TOKENS
+from .budget import stored_dtype
+from .losses import ROWS_AT_ONCE
 
 FLOAT = 4
 FOUR_BITS = 0.5 + FLOAT / 64  # with a scale for each block

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from .errors import InputError
+from ..errors import InputError
 
 HOST = torch.device("cpu")
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -1,0 +1,1 @@
+"""Everything that touches Transformers' or PEFT's internals: patching, saving, loading and registration."""

@@ -1,0 +1,1 @@
+"""What a model's attention looks like, and its rotary positions."""

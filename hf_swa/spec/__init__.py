@@ -1,0 +1,1 @@
+"""What is windowed, and how it is stored and shown. Nothing here imports torch."""
