@@ -150,7 +150,8 @@ def test_trust_remote_code_needs_no_import(saved_model, tmp_path, monkeypatch):
 def test_importing_first_registers_and_help_loads_no_torch(tmp_path):
     models()[0].save_pretrained(tmp_path)
     code = (
-        "import sys, hf_swa.commands.cli; hf_swa.commands.cli.build_parser().format_help(); print('torch' in sys.modules);"
+        "import sys, hf_swa.commands.cli; hf_swa.commands.cli.build_parser().format_help();"
+        "print('torch' in sys.modules);"
         "from transformers import AutoModelForCausalLM as Auto;"
         "print(Auto.from_pretrained(sys.argv[1]).config.hf_swa['window'])"
     )
