@@ -78,6 +78,9 @@ class PatchedConfig:
             return from_saved(config_dict, **kwargs)
         return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
 
+    def without_pattern(self) -> Any:
+        return without_pattern(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self.model_type,), vars(self)  # type: ignore[attr-defined]
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from ..errors import InputError, UnsupportedError
 from ..spec.pattern import NO_SOFTMAX, Pattern
+from .context import context_of, contexts, rope_scaling  # noqa: F401
 
 
 @dataclass(frozen=True)
@@ -128,32 +129,6 @@ def logits_of(model: Any) -> Callable[[Tensor], Tensor]:
     if config.model_type == "granite":
         return lambda hidden: head(hidden) / config.logits_scaling
     return head
-
-
-def rope_scaling(config: Any) -> dict[str, Any] | None:
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    rope = rope.get("full_attention") or rope  # some models have one for each kind of layer
-    return None if rope.get("rope_type", "default") == "default" else dict(rope)
-
-
-def contexts(config: Any) -> tuple[int | None, int | None]:
-    """The length that the config advertises with its RoPE scaling, and the one that the model had before that."""
-    text, scaling = config.get_text_config(), rope_scaling(config) or {}
-    stated = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "seq_length"))
-    if (advertised := next((length for length in stated if length and length > 0), None)) is None:
-        return None, None
-    original = scaling.get("original_max_position_embeddings")
-    if scaling.get("rope_type") == "yarn":  # which users switch on without raising max_position_embeddings
-        original = original or advertised
-        return max(advertised, int(original * (scaling.get("factor") or 1))), original
-    if original:
-        return advertised, original
-    return advertised, int(advertised / (scaling["factor"] if scaling.get("rope_type") == "linear" else 1))
-
-
-def context_of(config: Any) -> int:
-    """The most tokens that the model takes."""
-    return contexts(config)[0] or 2**31
 
 
 def kv_heads(config: Any) -> int:

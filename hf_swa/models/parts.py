@@ -1,0 +1,38 @@
+"""Finding the Transformers models in an object, and the classes that build a config."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..errors import InputError
+
+
+def transformers_models(model: Any) -> list[Any]:
+    """The Transformers model inside any wrappers (PEFT, DDP, compile), and then its base model if it has a head."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    top = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if top is None:
+        raise InputError(f"expected a Transformers model, got {type(model).__name__}")
+    base = next((module for module in top.base_model.modules() if isinstance(module, PreTrainedModel)), top)
+    return [top] if base is top else [top, base]
+
+
+def stock_config(config: Any) -> Any:
+    """A patched model's config gives its own stock form."""
+    return config.without_pattern() if hasattr(config, "without_pattern") else config
+
+
+def is_encoder(config: Any) -> bool:
+    kind = type(stock_config(config))
+    is_masked = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+    return is_masked and not getattr(config, "is_decoder", False)
+
+
+def auto_class(config: Any) -> Any:
+    """The Auto class that loads a language model of this config whole, with any towers for images or sound."""
+    config = stock_config(config)
+    if config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
