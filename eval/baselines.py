@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 
 import hf_swa
 from hf_swa.adapt import calibration
-from hf_swa.adapt.budget import Budget, Scores
-from hf_swa.adapt.effort import EFFORTS
-from hf_swa.commands.source import Source
 from hf_swa.data.corpus import prose
 from hf_swa.data.sampling import corpus_size, sample_corpus
 from hf_swa.hf.patching import make_pattern
+from hf_swa.hub.source import ModelSource
 from hf_swa.models.families import kv_heads
+from hf_swa.planning.effort import EFFORTS
+from hf_swa.spec.budget import Budget, Scores
 
 PENALTY = 0.05
 
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=128)
     parser.add_argument("--steps", type=int, required=True)
     arguments = parser.parse_args()
-    source, start = Source(arguments.model), hf_swa.Pattern(arguments.window)
+    source, start = ModelSource(arguments.model), hf_swa.Pattern(arguments.window)
     model, config = source.load(torch.device("cuda" if torch.cuda.is_available() else "cpu"), "auto"), source.config
     scores = duo_scores(model, source.tokenizer, start, arguments.steps)
     patterns = {f"duo-{full}": Budget(config, start, "head", full, None, None).choose(scores) for full in (0.125, 0.25)}

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_swa.adapt.machine import describe
-from hf_swa.commands.exam import design_of
+from hf_swa.commands.eval_spec import design_of
 from hf_swa.commands.options import Options
 from hf_swa.data.prompts import encode
 from hf_swa.data.tasks import TASKS
 from hf_swa.evaluation.grid import Grid
 from hf_swa.evaluation.reading import Reader
 from hf_swa.evaluation.scoring import answer_logits
+from hf_swa.planning.machine import describe
 
 from . import pages, timing
 

@@ -16,13 +16,13 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 import hf_swa
-from hf_swa.adapt.budget import kv_bytes
-from hf_swa.commands.source import Source
 from hf_swa.data.prompts import Frame, encode, insert
 from hf_swa.data.tasks import PLACES
 from hf_swa.evaluation.perplexity import perplexity
 from hf_swa.evaluation.reading import Reader
+from hf_swa.hub.source import ModelSource
 from hf_swa.models.families import kv_heads
+from hf_swa.spec.budget import kv_bytes
 
 from .pages import RESULTS
 
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--questions", type=int, default=200)
     arguments = parser.parse_args()
-    source = Source(arguments.model)
+    source = ModelSource(arguments.model)
     pattern = hf_swa.Pattern.read(arguments.pattern) if arguments.pattern else source.pattern
     model = source.load(torch.device("cuda" if torch.cuda.is_available() else "cpu"), "auto")
     if pattern:

@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from transformers.utils import logging
 
-from hf_swa.adapt.machine import describe
+from hf_swa.planning.machine import describe
 
 from . import cases, pages, timing
 

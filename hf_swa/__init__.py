@@ -10,8 +10,11 @@ from .spec.pattern import Pattern
 if TYPE_CHECKING:
     from .adapt.calibration import calibrate
     from .cache import WindowCache
-    from .commands.inspection import inspect
-    from .commands.stages import convert, evaluate, report, train
+    from .commands.convert import convert
+    from .commands.evaluate import evaluate
+    from .commands.inspect import inspect
+    from .commands.report import report
+    from .commands.train import train
     from .hf.loading import load
     from .hf.patching import get_pattern, patch, set_backend, unpatch
     from .hf.registration import CheckpointConfig
@@ -49,8 +52,7 @@ _MODULES = {
     "hf.loading": ("load",),
     "hub.publishing": ("publish",),
     "hf.registration": ("CheckpointConfig",),
-    "commands.inspection": ("inspect",),
-    "commands.stages": ("convert", "evaluate", "report", "train"),
+    **{f"commands.{name}": (name,) for name in ("convert", "evaluate", "inspect", "report", "train")},
     "hf.patching": ("get_pattern", "patch", "set_backend", "unpatch"),
 }
 

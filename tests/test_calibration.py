@@ -8,9 +8,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import hf_swa
-from hf_swa.adapt.budget import kv_bytes
 from hf_swa.adapt.passes import gated_plan, unpatched_plan
 from hf_swa.data.sampling import sample_corpus, sample_documents
+from hf_swa.spec.budget import kv_bytes
 
 from .models import DEVICE, HYBRID, close, pair, tiny, tiny_tokenizer, tokens
 
@@ -115,7 +115,7 @@ def test_bad_arguments(options, message):
 
 
 def test_weights_are_frozen_while_it_runs_and_a_slow_dtype_is_avoided(text_file, monkeypatch):
-    monkeypatch.setattr("hf_swa.adapt.machine.has_bfloat16", lambda _: False)
+    monkeypatch.setattr("hf_swa.planning.machine.has_bfloat16", lambda _: False)
     model, seen = small().cpu().bfloat16(), set()
     model.lm_head.requires_grad_(False)
     options = {"window": 16, "data": text_file, "calibration_steps": 3}

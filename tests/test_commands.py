@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_swa
-from hf_swa.adapt import calibration, machine, objectives
-from hf_swa.adapt.effort import EFFORTS, Effort
+from hf_swa.adapt import calibration, objectives
 from hf_swa.commands import cli
 from hf_swa.evaluation import scoring
+from hf_swa.planning import machine
+from hf_swa.planning.effort import EFFORTS, Effort
 
 from .models import close, tokens
 
@@ -52,8 +53,9 @@ def contents(folder):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 def test_convert_with_no_data(family, saved_model, tmp_path, capsys):
-    out = tmp_path / "out"
-    assert run("convert", saved_model(family), out=out, **QUICK) == 0
+    out, source = tmp_path / "out", saved_model(family)
+    capsys.readouterr()
+    assert run("convert", source, out=out, **QUICK) == 0
     printed = capsys.readouterr()
     assert all(word in printed.out for word in ("Before", "After", "Needle grid", "Perplexity", "3 of 12 KV heads"))
     assert all(word in printed.err for word in ("Sampling", "Calibrating", "Training", "Needle grid"))
@@ -77,7 +79,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys):
 def test_the_work_follows_the_effort_and_not_the_machines_speed(saved_model, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(EFFORTS, "high", Effort(documents=4, calibration_steps=2, steps=3, samples=1))
     (tmp_path / "recipe.yaml").write_text(f"model: {saved_model()}\nwindow: 16\nlengths: [96]\neffort: High")
-    found = []
+    found, _ = [], capsys.readouterr()
     for speed, announced in ((1e12, "under a minute"), (1e4, r"about [\d.]+ h")):
         monkeypatch.setattr(machine, "speed", lambda *_, speed=speed: machine.Speed(speed, speed))
         found.append(untimed(hf_swa.convert(tmp_path / "recipe.yaml", out=tmp_path / str(speed))))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import hf_swa
-from hf_swa.adapt.effort import EFFORTS, Effort
+from hf_swa.planning.effort import EFFORTS, Effort
 
 from .test_eval_command import write_task
 

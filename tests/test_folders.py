@@ -11,8 +11,9 @@ import pytest
 import hf_swa
 from hf_swa.adapt import objectives
 from hf_swa.commands.job import Job
-from hf_swa.commands.source import Source
+from hf_swa.commands.patch import save_checkpoint
 from hf_swa.evaluation import scoring
+from hf_swa.hub.source import ModelSource
 
 from .test_commands import QUICK, contents, run, untimed
 from .test_eval_command import ONE, write_task
@@ -20,7 +21,7 @@ from .test_eval_command import ONE, write_task
 
 @pytest.fixture(autouse=True)
 def without_pictures(monkeypatch):
-    monkeypatch.setattr("hf_swa.commands.comparison.report_files", lambda results: {"report.html": b"report"})
+    monkeypatch.setattr("hf_swa.commands.report.report_files", lambda results: {"report.html": b"report"})
 
 
 def test_a_second_run_in_a_folder_is_refused(saved_model, tmp_path, capsys):
@@ -28,9 +29,9 @@ def test_a_second_run_in_a_folder_is_refused(saved_model, tmp_path, capsys):
     with first.running():
         assert [run("patch", saved_model(), out=tmp_path / "out", window=window) for window in (16, 17)] == [2, 2]
         assert capsys.readouterr().err.count("another run is writing") == 2
-        first.save()
+        save_checkpoint(first, first.start)
     with pytest.raises(ValueError, match="another run has just written"), late.running():
-        late.save()
+        save_checkpoint(late, late.start)
     assert hf_swa.Pattern.read(tmp_path / "out/pattern.json") == hf_swa.get_pattern(hf_swa.load(tmp_path / "out"))
     assert run("patch", saved_model(), out=tmp_path / "out", window=16) == 0
 
@@ -109,7 +110,7 @@ def test_too_little_disk_is_refused_before_any_work(saved_model, tmp_path, monke
 
 @pytest.mark.parametrize("name", ["own-samples", "data"])
 def test_a_folder_of_format_1_resumes_with_the_work_that_it_chose(name, saved_model, text_file, tmp_path):
-    model = Source(saved_model(max_position_embeddings=128))
+    model = ModelSource(saved_model(max_position_embeddings=128))
     work = shutil.copytree(Path(__file__).parent / "format_1/folders" / name, tmp_path / ".hf-swa")
     record = json.loads((work / "job.json").read_text())
     record["job"] |= {"model": model.path, "model_version": model.fingerprint()}

@@ -11,21 +11,23 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
-from hf_swa.adapt import activations, calibration, machine, objectives, trainer
-from hf_swa.adapt.budget import Budget
-from hf_swa.adapt.footprint import Footprint
+from hf_swa.adapt import activations, calibration, objectives, trainer
 from hf_swa.adapt.lora import add_adapter, merge
 from hf_swa.commands import cli
-from hf_swa.commands.adaptation import Adaptation
-from hf_swa.commands.comparison import Comparison
+from hf_swa.commands.eval_spec import EvalSpec
 from hf_swa.commands.job import Job
-from hf_swa.commands.source import Source
+from hf_swa.commands.train import TrainSpec
 from hf_swa.data.haystack import Question
 from hf_swa.data.sampling import sample_documents
 from hf_swa.evaluation import perplexity, scoring
 from hf_swa.evaluation.cost import cost
 from hf_swa.evaluation.reading import Reader
+from hf_swa.hub.source import ModelSource
+from hf_swa.planning import machine
+from hf_swa.planning.footprint import Footprint
+from hf_swa.planning.pieces import MODES
 from hf_swa.runtime.prefill import chunk_tokens
+from hf_swa.spec.budget import Budget
 
 from .models import DEVICE, HYBRID, close, tiny, tiny_tokenizer, tokens
 from .peaks import Hollow, Peak
@@ -47,7 +49,7 @@ CARD = "21.5GiB"  # what an L4, the smallest of the 24 GB cards, has free
 def loads(monkeypatch):
     """For each load: whether it was in 4 bits, and how many earlier weights were still alive."""
     pytest.importorskip("bitsandbytes")  # first, as pytest keeps the frames behind what it logs on import
-    found, weights, original = [], [], Source.load
+    found, weights, original = [], [], ModelSource.load
 
     def load(source, device, dtype, in_4bit=False):
         found.append((in_4bit, sum(weight() is not None for weight in weights)))
@@ -55,7 +57,7 @@ def loads(monkeypatch):
         weights.extend(map(weakref.ref, model.parameters()))
         return model
 
-    monkeypatch.setattr(Source, "load", load)
+    monkeypatch.setattr(ModelSource, "load", load)
     gc.disable()
     yield found
     gc.enable()
@@ -88,7 +90,7 @@ def test_every_mode_gives_the_same_gradients_and_comes_off(family, monkeypatch):
     monkeypatch.setattr(activations, "MLP_TOKENS", 16)
     model, found = hf_swa.patch(tiny(family, initializer_range=0.1), window=4, full_layers=[2]), []
     add_adapter(model, 4, None)
-    for mode in activations.MODES:
+    for mode in MODES:
         with activations.activations(model, mode):
             step(model, 50)
         found.append([weight.grad for weight in model.parameters() if weight.requires_grad])
@@ -134,14 +136,14 @@ SHAPES = [("llama", torch.bfloat16), ("gpt2", torch.float32), ("qwen3_moe", torc
 
 @pytest.mark.parametrize(("family", "dtype"), SHAPES)
 def test_the_estimate_holds_for_training_and_calibration(family, dtype, monkeypatch):
-    for module in (activations, hf_swa.adapt.footprint):
+    for module in (activations, hf_swa.planning.footprint):
         monkeypatch.setattr(module, "MLP_TOKENS", 128)
     model, footprint = sized(family, dtype)
     assert footprint.weights == sum(weight.nbytes for weight in model.parameters())
-    for mode in activations.MODES[:2]:
+    for mode in MODES[:2]:
         assert_holds(footprint.calibration(512, mode), functools.partial(calibrate, model, 128, mode))
     add_adapter(hf_swa.patch(model, window=256, full_heads={0: [0], 2: [1]}), 16, None)
-    for mode in activations.MODES:
+    for mode in MODES:
         on_host = footprint.layer_inputs(1024) * (mode == "offload" and DEVICE == "cpu")
         with activations.activations(model, mode):
             assert_holds(footprint.training(1024, mode, 16, None) + on_host, lambda: step(model, 1024))
@@ -171,7 +173,7 @@ def test_the_estimate_holds_for_the_layers_of_llama_3_8b(monkeypatch):
         assert_holds(footprint.stream(8192, chunk_tokens("cuda")), lambda: list(perplexity.losses(Reader(model), ids)))
         assert_holds(footprint.calibration(2048, "recompute"), lambda: calibrate(model, 4096, "recompute"))
     add_adapter(hf_swa.patch(model, window=4096, full_heads=dict.fromkeys(range(4), (0, 1))), 16, None)
-    for mode in activations.MODES:
+    for mode in MODES:
         on_host = footprint.layer_inputs(8192) * (mode == "offload")
         with Hollow(), activations.activations(model, mode):
             assert_holds(footprint.training(8192, mode, 16, None) + on_host, lambda: step(model, 8192))
@@ -181,7 +183,7 @@ def test_the_estimate_holds_for_merging_and_for_4_bit_weights(tmp_path):
     model, _ = sized("llama", torch.bfloat16)
     model.save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
-    packed = Source(tmp_path).load(torch.device(DEVICE), torch.bfloat16, in_4bit=True)
+    packed = ModelSource(tmp_path).load(torch.device(DEVICE), torch.bfloat16, in_4bit=True)
     real = sum(tensor.nbytes for tensor in packed.state_dict().values())
     assert Footprint(model.config, torch.bfloat16, in_4bit=True).weights == pytest.approx(real, rel=0.01)
     add_adapter(packed, 16, None).save_pretrained(tmp_path / "adapter")
@@ -216,8 +218,8 @@ def plan(tmp_path, monkeypatch):
         options = {name: value for name, value in given.items() if name not in ("command", "model", "out", "recipe")}
         job = Job("convert", tmp_path / "out", tmp_path / "8b", options)
         job.device = torch.device("cuda")
-        with job.running(Adaptation(job), Comparison(job, job.source)):
-            return job.fit
+        with job.running(TrainSpec(job), EvalSpec(job, job.source)):
+            return job.memory
 
     return choose
 
@@ -247,10 +249,10 @@ def test_a_job_that_does_not_fit_is_refused_with_flags_that_do(context, flags, a
 
 
 def test_less_memory_changes_the_choices_and_not_the_result(saved_model, tmp_path, monkeypatch):
-    from hf_swa.commands.fitting import Fit, Fitter
+    from hf_swa.planning.fitting import MemoryPlan, MemoryPlanner
 
     roomy = hf_swa.convert(saved_model(), out=tmp_path / "roomy", **QUICK)
-    monkeypatch.setattr(Fitter, "fit", lambda _: Fit(6, "recompute", "offload", {}))
+    monkeypatch.setattr(MemoryPlanner, "fit", lambda _: MemoryPlan(6, "recompute", "offload", {}))
     assert untimed(hf_swa.convert(saved_model(), out=tmp_path / "tight", **QUICK)) == untimed(roomy)
 
 

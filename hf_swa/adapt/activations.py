@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-MODES = ("keep", "recompute", "offload")
-MLP_TOKENS = 1024
+from ..planning.pieces import MLP_TOKENS
 
 
 @contextlib.contextmanager

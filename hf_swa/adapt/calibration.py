@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..console import progress
 from ..data.corpus import prose, read_corpus
 from ..data.files import Data
 from ..data.prompts import Sample
@@ -24,14 +25,13 @@ from ..data.sampling import corpus_size, sample_corpus
 from ..errors import InputError, UnsupportedError
 from ..hf.patching import patch, set_backend, unpatch
 from ..models.families import context_of, is_encoder, kv_heads, logits_of, native_windows, transformers_models
+from ..planning import machine
+from ..planning.effort import DEFAULT_EFFORT, effort_named
+from ..planning.footprint import Footprint
 from ..runtime.attachment import attachment_of
+from ..spec.budget import Budget, Scores
 from ..spec.pattern import DEFAULT_SINKS, Pattern, whole_number
-from ..spec.progress import progress
-from . import machine
 from .activations import activations
-from .budget import Budget, Scores
-from .effort import DEFAULT_EFFORT, effort_named
-from .footprint import Footprint
 from .losses import divergence
 from .passes import gated_plan, unpatched_plan
 

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ROWS_AT_ONCE = 256
+from ..planning.pieces import ROWS_AT_ONCE
+
 Head = Callable[[Tensor], Tensor]
 
 

@@ -13,11 +13,11 @@ from accelerate.state import AcceleratorState
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
+from ..console import progress
 from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
 from ..errors import UnsupportedError
 from ..hf import overrides
-from ..spec.progress import progress
 from . import objectives
 from .activations import activations
 from .lora import add_adapter

@@ -1,17 +1,16 @@
 """The `hf-swa` command: argument parsing, and printing the result."""
 
 import argparse
-import dataclasses
-import json
+import importlib
 import os
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, get_args, get_origin
 
 from .. import __version__
 from ..errors import InputError, QualityError
-from .options import ALL, TRAINING, Options
+from .options import ALL, TRAINING, Options, names_for
 from .recipes import shipped
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,18 +45,24 @@ COMMANDS = {
     "export": ("write a checkpoint as a stock architecture, where that is exact", "layers-swa --out stock"),
     "publish": ("upload a checkpoint to the Hub, private unless asked", "smol-swa you/smol-swa --dry-run"),
 }
-KINDS: dict[str, dict[str, Any]] = {
-    "int": {"type": int, "metavar": "N"},
-    "share": {"type": float, "metavar": "SHARE"},
-    "bytes": {"metavar": "SIZE"},
-    "rate": {"type": float, "metavar": "RATE"},
-    "bool": {"action": argparse.BooleanOptionalAction},
-    "ints": {"nargs": "+", "metavar": "N"},
-    "strs": {"nargs": "+", "metavar": "NAME"},
-    "variants": {"nargs": "+", "metavar": "VARIANT"},
-    **{kind: {"metavar": kind.upper()} for kind in ("size", "text", "json", "threshold")},
-    "str": {},
-}
+
+
+def _parts(kind: Any) -> Iterator[Any]:
+    """All that an annotation is made of."""
+    yield get_origin(kind) or kind
+    for argument in get_args(kind):
+        yield from _parts(argument)
+
+
+def _flag(name: str) -> dict[str, Any]:
+    """How argparse collects an option. It stays text, for `Options` to check."""
+    parts = list(_parts(Options.__annotations__[name]))
+    if bool in parts:
+        return {"action": argparse.BooleanOptionalAction}
+    words = [part for part in parts if isinstance(part, str)]
+    if Literal in parts and float not in parts:
+        return {"choices": words}
+    return {"metavar": words[-1] if words and words[-1].isupper() else None, "nargs": "+" if list in parts else None}
 
 
 def _examples(*names: str) -> str:
@@ -93,45 +98,20 @@ def build_parser() -> argparse.ArgumentParser:
             add("--json", action="store_true", help="print JSON")
         elif name != "publish":
             add("--out", required=True, metavar="DIR", help="a new folder" + ", or one to resume" * (name in ALL))
-        for option in dataclasses.fields(Options):
-            if name in option.metadata["commands"]:
-                flag, kind = "--" + option.name.replace("_", "-"), option.metadata["kind"]
-                add(flag, help=option.metadata["help"], **KINDS.get(kind, {"choices": kind}))
+        for option in names_for(name):
+            add("--" + option.replace("_", "-"), help=Options.model_fields[option].description, **_flag(option))
     return parser
 
 
 def _run(command: str, arguments: dict[str, Any]) -> str:
+    """Each command's file has a `run`, which returns what to print."""
     if not sys.stderr.isatty():
         os.environ.setdefault("TQDM_MININTERVAL", "60")  # for the bars of other libraries, such as a download's
     from transformers.utils import logging
 
     logging.disable_progress_bar()  # Transformers' own, for each load and save
-    if command == "inspect":
-        from . import inspection
-
-        as_json = arguments.pop("json")
-        facts = inspection.inspect(**arguments)
-        return json.dumps(facts, indent=1) if as_json else inspection.as_text(facts)
-    if command == "publish":
-        from ..hub.publishing import publish
-
-        return str(publish(**arguments))
-    written = f"Written to {arguments['out']}"
-    if command == "export":
-        from ..hub.export import export
-
-        text = "A stock {architecture}; logits differ by at most {largest_difference:.1e} after {tokens:,} tokens."
-        return f"{text.format(**export(**arguments))}\n{written}"
-    from .stages import BY_NAME
-
-    result = BY_NAME[command](**arguments)
-    return "" if result is None else f"\n{_table(result) if isinstance(result, dict) else result}\n\n{written}"
-
-
-def _table(results: dict[str, Any]) -> str:
-    from ..evaluation.summary import as_text
-
-    return as_text(results)
+    module = importlib.import_module(f".{'evaluate' if command == 'eval' else command}", __package__)
+    return module.run(**arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -140,7 +120,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_run(arguments.pop("command"), arguments))
     except (InputError, QualityError, FloatingPointError, OSError) as error:
         if isinstance(error, QualityError):
-            print(f"\n{_table(error.results)}\n")
+            from ..evaluation.summary import as_text
+
+            print(f"\n{as_text(error.results)}\n")
         print(f"hf-swa: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except (MemoryError, RuntimeError) as error:

@@ -4,20 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from ..adapt.effort import DEFAULT_EFFORT
 from ..data.corpus import Corpus, Document, documents_in_order
 from ..data.files import Data
+from ..planning.effort import DEFAULT_EFFORT
 from .options import ONLY_MEANS
-from .workspace import Record, Workspace
+from .output import OutputFolder, Record
 
 MARK = "began_in_format_1"  # among a folder's chosen defaults
 MOST_STEPS = 400
 
 
-def chosen(workspace: Workspace, calibration_length: int | None, step_tokens: float) -> dict[str, Any]:
-    if not workspace.is_done("machine"):
+def chosen(output: OutputFolder, calibration_length: int | None, step_tokens: float) -> dict[str, Any]:
+    if not output.is_done("machine"):
         return {MARK: True}
-    machine = workspace.result("machine")
+    machine = output.result("machine")
 
     def steps(seconds: int, tokens: float, most: int) -> int:
         return min(max(int(seconds / (5.0 * tokens * machine["seconds_per_token"])) // 20, 1) * 20, most)

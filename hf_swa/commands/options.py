@@ -1,17 +1,17 @@
 """The options that the commands share. Each field is a flag, a keyword of the Python functions, and a recipe key."""
 
-import contextlib
 import difflib
 import json
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Literal, Self
 
-from ..adapt.effort import DEFAULT_EFFORT, EFFORTS
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, ValidationError, WrapValidator
+
 from ..errors import InputError
-from ..spec.pattern import Pattern, indices, share, whole_number
-from ..spec.text import read_size
+from ..planning.effort import DEFAULT_EFFORT, EffortLevel
+from ..spec.pattern import Pattern
+from ..spec.sizes import read_size
 
 ALL = ("convert", "calibrate", "patch", "train", "eval")
 PATTERNED = (*ALL, "inspect")
@@ -22,106 +22,157 @@ NEEDLE_TASKS = (
     "single, multikey, multivalue, multiquery, multihop, common-words, frequent-words, key-value, reasoning, or all"
 )
 AUTO = "(default: by --effort)"
-LARGEST = 2**31 - 1
 
 
-def _option(
-    commands: tuple[str, ...], kind: Any, text: str, default: Any = None, least: int = 1, most: int = LARGEST
-) -> Any:
-    """`kind` is a name, or a tuple of the words allowed."""
-    about = {"commands": commands, "kind": kind, "help": text, "least": least, "most": most}
-    return field(default=default, metadata=about)
+def _must_be(expected: str, read: Callable[[Any], Any] = lambda value: value) -> WrapValidator:
+    """Passes `read(value)` on to pydantic. Whatever is wrong with it, the error says what is expected."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(read(value))
+        except (TypeError, ValueError):
+            raise ValueError(expected) from None
+
+    return WrapValidator(check)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    window: int | None = _option(PATTERNED, "int", "tokens that a windowed head sees, the current one included")
-    sinks: int | None = _option(PATTERNED, "int", "first tokens that every head also sees (default: 4)", least=0)
-    full: float | None = _option(
-        PATTERNED, "share", "share of KV heads to keep full (default: 0.25 for convert, calibrate)"
+def _number(value: Any) -> Any:
+    return None if isinstance(value, bool) else value  # YAML reads `yes` as True, which pydantic would take for 1
+
+
+def _word(value: Any) -> str:
+    return str(value).lower().removeprefix("torch.")
+
+
+def _items(value: Any) -> list[str]:
+    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [item.strip() for part in parts for item in str(part).split(",") if item.strip()]
+
+
+def _json(value: Any) -> Any:
+    return json.loads(value if isinstance(value, str) else json.dumps(value))
+
+
+# The text in each is what `--help` calls its value.
+Whole = Annotated[int, "N", Field(le=2**31 - 1), BeforeValidator(_number)]
+Count = Annotated[Whole, Field(ge=1)]
+Index = Annotated[Whole, Field(ge=0)]
+Indices = Annotated[list[Index], BeforeValidator(_items), AfterValidator(lambda values: sorted(set(values)))]
+Share = Annotated[float, "SHARE", Field(ge=0, le=1), _must_be("a share from 0 to 1, such as 0.25", _number)]
+Rate = Annotated[float, "RATE", Field(gt=0, le=1e30), _must_be("a positive number, at most 1e30", _number)]
+Bytes = Annotated[float, "SIZE", Field(ge=1), _must_be("a size such as 20GiB", read_size)]
+Threshold = Annotated[
+    Annotated[float, Field(gt=0, le=1)] | Literal["ruler"], _must_be("a share above 0 and up to 1, or ruler", _word)
+]
+Switch = Annotated[StrictBool, _must_be("true or false")]
+Text = Annotated[str, "TEXT", BeforeValidator(str)]
+Size = Annotated[Text, "SIZE"]
+Name = Annotated[str, _must_be("a name or a path", os.fspath)]
+Names = Annotated[list[str], "NAME", BeforeValidator(_items)]
+Json = Annotated[dict[str, Any], "JSON", _must_be("a JSON object", _json)]
+Patterns = Annotated[Any, _must_be("a name or a path", lambda x: x if isinstance(x, Pattern) else os.fspath(x))]
+Variants = Annotated[list[Any], "VARIANT", BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
+Unit = Annotated[Literal["head", "layer"], BeforeValidator(_word)]
+Level = Annotated[EffortLevel, BeforeValidator(_word)]
+Objective = Annotated[Literal["distill", "lm", "chat"], BeforeValidator(_word)]
+Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_word)]
+
+
+def _option(commands: tuple[str, ...], text: str, default: Any = None, **bounds: Any) -> Any:
+    return Field(default, description=text, json_schema_extra={"commands": list(commands)}, **bounds)
+
+
+class Options(BaseModel, frozen=True, defer_build=True):
+    window: Count | None = _option(PATTERNED, "tokens that a windowed head sees, the current one included")
+    sinks: Index | None = _option(PATTERNED, "first tokens that every head also sees (default: 4)")
+    full: Share | None = _option(PATTERNED, "share of KV heads to keep full (default: 0.25 for convert, calibrate)")
+    kv_budget: Size | None = _option(PATTERNED, "instead of --full: the cache at --kv-length, as 2GiB or a share")
+    kv_length: Count | None = _option(PATTERNED, "the length at which --kv-budget holds")
+    full_layers: Indices | None = _option(PATTERNED, "instead of --full: layers that keep full attention")
+    pattern: Patterns = _option(PATTERNED, "a pattern.json, instead of the options above")
+    unit: Unit = _option(PATTERNED, "what calibration chooses (default: head)", "head")
+    scores: Name | None = _option(PATTERNED, "the scores.json of an earlier calibration, so that none is run")
+    effort: Level = _option(ALL, f"how much work to do (default: {DEFAULT_EFFORT})", DEFAULT_EFFORT)
+    calibration_steps: Count | None = _option(ALL, AUTO)
+    length: Count | None = _option(("inspect",), "tokens of text (default: the advertised context)")
+
+    data: Name | None = _option(ALL, "a file, a folder or a Hub dataset (default: the model's own samples)")
+    column: Name | None = _option(ALL, "the column of --data to read (default: by its layout)")
+    data_config: Name | None = _option(ALL, "the Hub dataset's configuration")
+    data_split: Name = _option(ALL, "the Hub dataset's split (default: train)", "train")
+
+    objective: Objective = _option(TRAINING, "what to train for (default: distill)", "distill")
+    steps: Index | None = _option(TRAINING, f"LoRA steps; 0 skips training {AUTO}")
+    train_length: Count | None = _option(TRAINING, "tokens in a training sample (default: 4 to 8 windows)")
+    batch_size: Count | None = _option(TRAINING, "samples in a step, over all processes (default: one each)", le=2**16)
+    learning_rate: Rate = _option(TRAINING, "default: 1e-3", 1e-3)
+    lora_rank: Count = _option(TRAINING, "default: 16", 16)
+    lora_targets: Names | None = _option(TRAINING, "modules to adapt (default: attention's projections)")
+    gradient_checkpointing: Switch | None = _option(TRAINING, "default: only where memory is short")
+    save_steps: Count = _option(TRAINING, "steps between checkpoints (default: 20)", 20)
+
+    lengths: Indices | None = _option(EVALUATING, "lengths of the needle grid (default: 2 to 16 windows)")
+    samples: Count | None = _option(EVALUATING, f"questions in each cell of the grid {AUTO}")
+    needle_tasks: Names | None = _option(EVALUATING, f"{NEEDLE_TASKS} (default: all; convert: multikey)")
+    depths: Whole | None = _option(EVALUATING, "depths in the grid, evenly spread (default: 5)", ge=5, le=12)
+    distractors: Index | None = _option(EVALUATING, "near-duplicates of the needles (default: 4)", le=1000)
+    hops: Count | None = _option(EVALUATING, "links in a multihop chain (default: 2)", le=64)
+    hop_distance: Count | None = _option(EVALUATING, "tokens from one link to the next (default: half a window)")
+    needle: Text | None = _option(EVALUATING, "a text of your own to hide")
+    question: Text | None = _option(EVALUATING, "what to ask about --needle")
+    answer: Text | None = _option(EVALUATING, "the right answer to --question")
+    questions: Name | None = _option(EVALUATING, "a file with the columns document, question and answer")
+    stream_length: Count | None = _option(EVALUATING, "tokens of --data for the perplexity by position")
+    apply_chat_template: Switch | None = _option(EVALUATING, "default: in the grid for a chat model; not in lm-eval")
+    threshold: Threshold | None = _option(JUDGING, "of the effective context: a share, or ruler (default: 0.9)")
+    fail_under: Share | None = _option(
+        JUDGING, "exit with 1 if a task keeps less of its accuracy, or your own is not shown to keep it"
     )
-    kv_budget: str | None = _option(
-        PATTERNED, "size", "instead of --full: the cache at --kv-length, as 2GiB or a share"
-    )
-    kv_length: int | None = _option(PATTERNED, "int", "the length at which --kv-budget holds")
-    full_layers: list[int] | None = _option(PATTERNED, "ints", "instead of --full: layers that keep full attention")
-    pattern: Any = _option(PATTERNED, "str", "a pattern.json, instead of the options above")
-    unit: str = _option(PATTERNED, ("head", "layer"), "what calibration chooses (default: head)", "head")
-    scores: str | None = _option(PATTERNED, "str", "the scores.json of an earlier calibration, so that none is run")
-    effort: str = _option(ALL, tuple(EFFORTS), f"how much work to do (default: {DEFAULT_EFFORT})", DEFAULT_EFFORT)
-    calibration_steps: int | None = _option(ALL, "int", AUTO)
-    length: int | None = _option(("inspect",), "int", "tokens of text (default: the advertised context)")
+    base: Name | None = _option(("eval",), "the unpatched model to compare a checkpoint with")
+    variants: Variants | None = _option(("eval",), "more checkpoints, pattern files or windows to compare")
 
-    data: str | None = _option(ALL, "str", "a file, a folder or a Hub dataset (default: the model's own samples)")
-    column: str | None = _option(ALL, "str", "the column of --data to read (default: by its layout)")
-    data_config: str | None = _option(ALL, "str", "the Hub dataset's configuration")
-    data_split: str = _option(ALL, "str", "the Hub dataset's split (default: train)", "train")
+    tasks: Names | None = _option(EVALUATING, "lm-eval tasks to run before and after")
+    include_path: Name | None = _option(EVALUATING, "a folder of your own lm-eval tasks")
+    limit: Count | None = _option(EVALUATING, "samples of each lm-eval task (default: all)")
+    num_fewshot: Index | None = _option(EVALUATING, "few-shot examples for lm-eval")
+    fewshot_as_multiturn: Switch | None = _option(EVALUATING, "give lm-eval's examples as chat turns")
+    system_instruction: Text | None = _option(EVALUATING, "a system prompt for lm-eval")
+    task_metadata: Json | None = _option(EVALUATING, 'for lm-eval, as {"max_seq_lengths": [4096]}')
+    task_batch_size: Count | None = _option(EVALUATING, "lm-eval's batch size (default: 1)")
+    max_length: Count | None = _option(EVALUATING, "lm-eval's limit on a sample (default: 8192 or the grid's longest)")
 
-    objective: str = _option(TRAINING, ("distill", "lm", "chat"), "what to train for (default: distill)", "distill")
-    steps: int | None = _option(TRAINING, "int", f"LoRA steps; 0 skips training {AUTO}", least=0)
-    train_length: int | None = _option(TRAINING, "int", "tokens in a training sample (default: 4 to 8 windows)")
-    batch_size: int | None = _option(
-        TRAINING, "int", "samples in a step, over all processes (default: one each)", most=2**16
-    )
-    learning_rate: float = _option(TRAINING, "rate", "default: 1e-3", 1e-3)
-    lora_rank: int = _option(TRAINING, "int", "default: 16", 16)
-    lora_targets: list[str] | None = _option(TRAINING, "strs", "modules to adapt (default: attention's projections)")
-    gradient_checkpointing: bool | None = _option(TRAINING, "bool", "default: only where memory is short")
-    save_steps: int = _option(TRAINING, "int", "steps between checkpoints (default: 20)", 20)
-
-    lengths: list[int] | None = _option(EVALUATING, "ints", "lengths of the needle grid (default: 2 to 16 windows)")
-    samples: int | None = _option(EVALUATING, "int", f"questions in each cell of the grid {AUTO}")
-    needle_tasks: list[str] | None = _option(EVALUATING, "strs", f"{NEEDLE_TASKS} (default: all; convert: multikey)")
-    depths: int | None = _option(EVALUATING, "int", "depths in the grid, evenly spread (default: 5)", least=5)
-    distractors: int | None = _option(EVALUATING, "int", "near-duplicates of the needles (default: 4)", least=0)
-    hops: int | None = _option(EVALUATING, "int", "links in a multihop chain (default: 2)")
-    hop_distance: int | None = _option(EVALUATING, "int", "tokens from one link to the next (default: half a window)")
-    needle: str | None = _option(EVALUATING, "text", "a text of your own to hide")
-    question: str | None = _option(EVALUATING, "text", "what to ask about --needle")
-    answer: str | None = _option(EVALUATING, "text", "the right answer to --question")
-    questions: str | None = _option(EVALUATING, "str", "a file with the columns document, question and answer")
-    stream_length: int | None = _option(EVALUATING, "int", "tokens of --data for the perplexity by position")
-    apply_chat_template: bool | None = _option(
-        EVALUATING, "bool", "default: in the grid for a chat model; not in lm-eval"
-    )
-    threshold: float | str | None = _option(
-        JUDGING, "threshold", "of the effective context: a share, or ruler (default: 0.9)"
-    )
-    fail_under: float | None = _option(
-        JUDGING, "share", "exit with 1 if a task keeps less of its accuracy, or your own is not shown to keep it"
-    )
-    base: str | None = _option(("eval",), "str", "the unpatched model to compare a checkpoint with")
-    variants: list[Any] | None = _option(("eval",), "variants", "more checkpoints, pattern files or windows to compare")
-
-    tasks: list[str] | None = _option(EVALUATING, "strs", "lm-eval tasks to run before and after")
-    include_path: str | None = _option(EVALUATING, "str", "a folder of your own lm-eval tasks")
-    limit: int | None = _option(EVALUATING, "int", "samples of each lm-eval task (default: all)")
-    num_fewshot: int | None = _option(EVALUATING, "int", "few-shot examples for lm-eval", least=0)
-    fewshot_as_multiturn: bool | None = _option(EVALUATING, "bool", "give lm-eval's examples as chat turns")
-    system_instruction: str | None = _option(EVALUATING, "text", "a system prompt for lm-eval")
-    task_metadata: dict[str, Any] | None = _option(EVALUATING, "json", 'for lm-eval, as {"max_seq_lengths": [4096]}')
-    task_batch_size: int | None = _option(EVALUATING, "int", "lm-eval's batch size (default: 1)")
-    max_length: int | None = _option(
-        EVALUATING, "int", "lm-eval's limit on a sample (default: 8192 or the grid's longest)"
-    )
-
-    seed: int = _option(ALL, "int", "default: 0", 0, least=0)
-    device: str | None = _option((*ALL, "export"), "str", "default: cuda if there is one, else cpu")
-    dtype: str | None = _option(ALL, ("float32", "bfloat16"), "to compute in (default: by weights and hardware)")
-    load_in_4bit: bool = _option(ALL, "bool", "compute on 4-bit weights; in training, QLoRA", False)
-    max_memory: int | None = _option(ALL, "bytes", "of the device, to plan for, as 20GiB (default: what is free)")
+    seed: Index = _option(ALL, "default: 0", 0)
+    device: Name | None = _option((*ALL, "export"), "default: cuda if there is one, else cpu")
+    dtype: Dtype | None = _option(ALL, "to compute in (default: by weights and hardware)")
+    load_in_4bit: Switch = _option(ALL, "compute on 4-bit weights; in training, QLoRA", False)
+    max_memory: Bytes | None = _option(ALL, "of the device, to plan for, as 20GiB (default: what is free)")
 
     @classmethod
-    def of(cls, command: str, given: dict[str, Any]) -> "Options":
-        known = {option.name: option.metadata for option in fields(cls) if command in option.metadata["commands"]}
-        refuse_unknown(given, known, f"{command} has no option")
-        return cls(**{name: _clean(name, value, known[name]) for name, value in given.items() if value is not None})
+    def of(cls, command: str, given: dict[str, Any]) -> Self:
+        refuse_unknown(given, names_for(command), f"{command} has no option")
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as errors:
+            name, expected = str((error := errors.errors()[0])["loc"][0]), _expected(error.get("ctx", {}))
+            raise InputError(f"{name} must be {expected}, got {given[name]!r}") from None
+
+
+def _expected(broken: dict[str, Any]) -> str:
+    """From pydantic's account of the rule that a value broke."""
+    forms = {"error": "{}", "expected": "{}", "ge": "at least {:,}", "le": "at most {:,}"}
+    return next((form.format(broken[rule]) for rule, form in forms.items() if rule in broken), "a whole number")
+
+
+def names_for(*commands: str) -> list[str]:
+    """The options that any of these commands takes."""
+    fields: dict[str, Any] = Options.model_fields
+    return [name for name, field in fields.items() if set(commands) & set(field.json_schema_extra["commands"])]
 
 
 # These change how a job runs or ends, and none of its results.
 ONLY_MEANS = {"device", "max_memory", "gradient_checkpointing", "save_steps", "fail_under"}
 # A folder is evaluated again when these change, and its model is kept.
-ONLY_EVALUATION = {option.name for option in fields(Options) if set(option.metadata["commands"]) <= set(JUDGING)}
+ONLY_EVALUATION = set(names_for("eval")) - set(names_for("train"))
 
 
 def refuse_unknown(names: Iterable[Any], known: Iterable[str], complaint: str) -> None:
@@ -131,55 +182,3 @@ def refuse_unknown(names: Iterable[Any], known: Iterable[str], complaint: str) -
             nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.4)
             hint = f"did you mean {nearest[0]!r}?" if nearest else f"there are: {', '.join(known)}"
             raise InputError(f"{complaint} {name!r}; {hint}")
-
-
-def _clean(name: str, value: Any, about: Any) -> Any:
-    match kind := about["kind"]:
-        case "int":
-            if (number := whole_number(name, value, about["least"])) <= about["most"]:
-                return number
-            expected = f"at most {about['most']:,}"
-        case "bytes":
-            if count := read_size(value):
-                return int(count)
-            expected = "a size such as 20GiB"
-        case "share":
-            return share(name, value)
-        case "threshold":
-            with contextlib.suppress(TypeError, ValueError):
-                if str(value).lower() == "ruler" or 0 < float(value) <= 1:
-                    return "ruler" if str(value).lower() == "ruler" else float(value)
-            expected = "a share above 0 and up to 1, or ruler"
-        case "json":
-            with contextlib.suppress(TypeError, ValueError):
-                if isinstance(found := json.loads(value if isinstance(value, str) else json.dumps(value)), dict):
-                    return found
-            expected = "a JSON object"
-        case "variants":
-            return list(value) if isinstance(value, list | tuple) else [value]
-        case "size" | "text":
-            return str(value)
-        case "rate":
-            with contextlib.suppress(TypeError, ValueError):  # YAML reads 1e-4 as text
-                if 0 < float(value) <= 1e30:  # the optimizer computes in float32
-                    return float(value)
-            expected = "a positive number, at most 1e30"
-        case "ints" | "strs":
-            parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-            items = [item.strip() for part in parts for item in str(part).split(",") if item.strip()]
-            return items if kind == "strs" else list(indices(name, [int(x) if x.isdecimal() else x for x in items]))
-        case "bool":
-            if isinstance(value, bool):
-                return value
-            expected = "true or false"
-        case "str":
-            if isinstance(value, str | os.PathLike):
-                return os.fspath(value)
-            if name == "pattern" and isinstance(value, Pattern):
-                return value
-            expected = "a name or a path"
-        case _:
-            if (word := str(value).lower().removeprefix("torch.")) in kind:
-                return word
-            expected = " or ".join(kind)
-    raise InputError(f"{name} must be {expected}, got {value!r}")

@@ -2,17 +2,15 @@
 
 import math
 import os
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..errors import InputError
-from ..spec.pattern import check_format
-from .options import Options, refuse_unknown
+from ..spec import formats
+from .options import Options, names_for, refuse_unknown
 
-FORMAT_VERSION = 1
 MOST_BYTES, DEEPEST = 2**17, 32
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel or checkout
@@ -66,8 +64,8 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise InputError(f"the recipe {name} must be a mapping of keys to values")
     recipe = {str(key).lower().replace("-", "_"): value for key, value in recipe.items()}
-    check_format("recipe", {"format_version": recipe.pop("format_version", 1)}, FORMAT_VERSION, set())
-    refuse_unknown(recipe, ["model", *(option.name for option in fields(Options))], f"{name} has an unknown key")
+    formats.RECIPE.check({"format_version": recipe.pop("format_version", 1)}, set())
+    refuse_unknown(recipe, ["model", *Options.model_fields], f"{name} has an unknown key")
     return recipe
 
 
@@ -79,7 +77,7 @@ def with_recipe(command: str, model: Any, recipe: Any, given: dict[str, Any]) ->
     given = {name: value for name, value in {**given, "model": model}.items() if value is not None}
     replaced = [*_HEADS, "kv_length"] if {"full", "full_layers", "pattern"} & set(given) else []
     replaced += ["pattern"] if {"window", "sinks", *_HEADS} & set(given) else []
-    replaced += [option.name for option in fields(Options) if command not in option.metadata["commands"]]
+    replaced += set(Options.model_fields) - set(names_for(command))
     replaced += _HEADS if "kv_budget" in given else []
     replaced += ["window", "sinks"] if "pattern" in given else []
     replaced += ["column", "data_config", "data_split"] if "data" in given else []

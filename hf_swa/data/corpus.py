@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..console import say
 from ..errors import InputError
 from . import conversations
 from .files import Data
@@ -14,7 +15,7 @@ from .layouts import COLUMNS, Item, Unusable, item_of
 from .prompts import encode, has_chat_format
 from .seen import Seen
 from .split import split
-from .tally import Tally, counted, tell
+from .tally import Tally, counted
 
 MIN_TOKENS, MAX_TOKENS = 2**20, 2**29  # to train on: at least this many if there are, and never more
 HELD_OUT = 2**18
@@ -45,9 +46,7 @@ class Corpus(NamedTuple):
         """With the passages in `seen` taken out of the held-out text."""
         kept = [Document(rest) for ids, _ in self.held_out if len(rest := ids[~seen.covers(ids)])]
         if lost := _tokens(self.held_out) - _tokens(kept):
-            tell(
-                f"Left out {lost:,} of {_tokens(self.held_out):,} held-out tokens, which repeat text used in training."
-            )
+            say(f"Left out {lost:,} of {_tokens(self.held_out):,} held-out tokens, which repeat text used in training.")
         return self._replace(held_out=kept) if lost else self
 
 
@@ -89,7 +88,7 @@ def read_corpus(
         raise InputError(f"{data.name} has too few different conversations to hold some out for evaluation")
     stopped = "\n  The rest is left out: this run can use no more." * (_tokens(train) >= budget)
     parts = f"\n  To train on: {_about(train)}\n  Held out: {_about(held_out)}"
-    tell(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
+    say(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
     return Corpus(train, held_out)
 
 

@@ -2,10 +2,11 @@
 
 import itertools
 
+from ..console import say
 from ..errors import InputError
 from .files import Data, Row, is_blank
 from .layouts import clean
-from .tally import Tally, counted, tell
+from .tally import Tally, counted
 from .tasks import Case
 
 MOST_CASES, MOST_CHARACTERS = 100_000, 2**30
@@ -23,7 +24,7 @@ def read_cases(path: str) -> list[Case]:
             raise InputError(f"{path} has more than {MOST_CASES:,} questions or {MOST_CHARACTERS:,} characters")
     if not cases:
         raise InputError(f"{path} is empty: it holds no questions{tally.details()}")
-    tell(f"{tally.heading(path)}: {counted(len(cases), 'question')}.{tally.details()}")
+    say(f"{tally.heading(path)}: {counted(len(cases), 'question')}.{tally.details()}")
     return cases
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessor
 
+from ..console import progress
 from ..models.families import context_of
-from ..spec.progress import progress
 from .corpus import Corpus, Document
 from .prompts import Frame, encode
 

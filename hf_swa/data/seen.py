@@ -11,9 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError
-from ..spec.pattern import check_format
+from ..spec import formats
 
-FORMAT_VERSION = 1
 SPAN = 64
 _WEIGHTS = np.cumprod(np.full(SPAN, 0x9E3779B97F4A7C15, dtype=np.uint64))
 
@@ -49,13 +48,13 @@ class Seen:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": formats.SEEN.version,
             "hashes": base64.b64encode(self.hashes.astype("<u8").tobytes()).decode(),
         }
 
     @classmethod
     def from_dict(cls, data: Any) -> "Seen":
-        check_format("record of trained text", data, FORMAT_VERSION, {"hashes"})
+        formats.SEEN.check(data, {"hashes"})
         try:
             return cls(np.frombuffer(base64.b64decode(data["hashes"], validate=True), "<u8"))
         except (ValueError, TypeError) as error:

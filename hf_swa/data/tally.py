@@ -1,19 +1,10 @@
 """Counting what was read and what was left out, to tell the user."""
 
-import os
 from collections import Counter
-
-from ..spec.progress import say
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def tell(text: str) -> None:
-    """Once, however many processes there are. Control characters in users' names never reach the terminal."""
-    if os.environ.get("RANK", "0") == "0":
-        say("".join(c if c.isprintable() or c == "\n" else " " for c in text))
 
 
 class Tally:

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ..console import progress
 from ..data.prompts import Frame
+from ..planning.pieces import ROWS_AT_ONCE
 from ..runtime.prefill import chunk_tokens
-from ..spec.progress import progress
 from .reading import Reader
 
 BINS = 64
 STRETCHES = 16  # of the text, for the interval of a change
-ROWS = 256  # of logits in float32 at a time
 
 
 def losses(reader: Reader, ids: Sequence[int]) -> Iterator[float]:
@@ -30,7 +30,8 @@ def losses(reader: Reader, ids: Sequence[int]) -> Iterator[float]:
 
 
 def _losses(logits: torch.Tensor, targets: list[int]) -> list[float]:
-    parts = zip(logits.split(ROWS), torch.tensor(targets, device=logits.device).split(ROWS), strict=True)
+    ids = torch.tensor(targets, device=logits.device)
+    parts = zip(logits.split(ROWS_AT_ONCE), ids.split(ROWS_AT_ONCE), strict=True)
     return torch.cat([F.cross_entropy(rows.float(), ids, reduction="none") for rows, ids in parts]).tolist()
 
 

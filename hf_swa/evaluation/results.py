@@ -12,9 +12,8 @@ from typing import Any
 from scipy.special import stdtrit
 
 from ..errors import InputError
-from ..spec.pattern import check_format
+from ..spec import formats
 
-FORMAT_VERSION = 2
 OWN_SAMPLES = "the unpatched model's own samples"
 RULER = 0.856
 USABLE = 0.2  # if the unpatched model beats its control by less, it cannot do the task, and no loss can be measured
@@ -31,7 +30,7 @@ def read_results(path: str | os.PathLike[str]) -> Results:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the results in {path}: {error}") from error
     is_first = isinstance(data, dict) and data.get("format_version") == 1
-    check_format("results file", data, FORMAT_VERSION, _KEYS_1 | (set() if is_first else {"variants", "by_position"}))
+    formats.RESULTS.check(data, _KEYS_1 | (set() if is_first else {"variants", "by_position"}))
     try:
         data = _from_version_1(data) if is_first else data
         return data | {"summary": summarize(data)}
@@ -58,7 +57,7 @@ def _from_version_1(data: Results) -> Results:
     data["model"] |= {"advertised_context": None, "trained_context": None, "license": None, "revision": None}
     layers, heads = data["model"]["layers"], data["model"]["kv_heads"]
     data["after"]["shape"] = {"layers": layers, "softmax_layers": layers, "kv_heads": heads}
-    return data | {"format_version": FORMAT_VERSION, "variants": [], "by_position": {}}
+    return data | {"format_version": formats.RESULTS.version, "variants": [], "by_position": {}}
 
 
 def variants(results: Results) -> list[Record]:

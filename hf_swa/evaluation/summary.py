@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from ..console import columns
 from ..data.tasks import USER_TASKS
-from ..spec.text import columns, size
+from ..spec.sizes import size
 from .results import (
     RULER,
     Record,

@@ -1,1 +1,1 @@
-"""The model card, export and publishing."""
+"""Checkpoints as files, on the Hub or in a folder: reading one, its card, export and publishing."""

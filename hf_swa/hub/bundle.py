@@ -9,13 +9,13 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import AutoConfig
 
-from ..adapt.budget import Scores
 from ..errors import InputError
 from ..evaluation.report import report_files
 from ..evaluation.results import Results, read_results
 from ..hf import adapters
 from ..hf.config import AUTO_MAP, BASE_KEY, KEY, LEFT_OUT_KEY, STUB, STUB_FILE, saved_pattern
 from ..hf.files import CARD, CONFIG, TEMPLATES, TOKENIZER_FILES, read_json, weight_files, weights_digest
+from ..spec.budget import Scores
 from ..spec.pattern import Pattern
 from .card import PLACEHOLDER, model_card, read_card
 from .licence import hub_licence_files, licence_files, licence_of

@@ -11,8 +11,6 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING
 
-from ..adapt import machine
-from ..commands.source import Source
 from ..errors import InputError, UnsupportedError
 from ..evaluation.reading import Reader
 from ..hf.config import without_pattern
@@ -20,7 +18,9 @@ from ..hf.files import CONFIG, weight_files
 from ..hf.patching import patch
 from ..hf.saving import staged
 from ..models.families import family_of, kv_heads, native_windows
+from ..planning import machine
 from ..spec.pattern import Pattern
+from .source import ModelSource
 
 COMPARED, TOLERANCE = 32, 1e-3  # positions, and the largest difference as a share of the largest logit
 SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x"
@@ -28,7 +28,7 @@ SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x
 
 def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device: str | None = None) -> dict[str, Any]:
     """Write `model`, a patched checkpoint, to `out` as a stock one. Returns how well their logits agree."""
-    source, folder = Source(model, needs_tokenizer=False), Path(out)
+    source, folder = ModelSource(model, needs_tokenizer=False), Path(out)
     if source.pattern is None:
         raise InputError(f"{source.path} holds no hf_swa pattern, so it is a stock checkpoint already")
     if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".hf-swa") for p in folder.iterdir())):
@@ -93,10 +93,10 @@ def stock_config(patched: Any, pattern: Pattern) -> Any:
     return CONFIG_MAPPING[target].from_dict(data)
 
 
-def _compare(source: Source, folder: Path, device: torch.device) -> dict[str, Any]:
+def _compare(source: ModelSource, folder: Path, device: torch.device) -> dict[str, Any]:
     """The logits past the window, in float32, one model at a time."""
     assert source.pattern
-    exported = Source(folder, needs_tokenizer=source.tokenizer is not None)
+    exported = ModelSource(folder, needs_tokenizer=source.tokenizer is not None)
     if source.tokenizer is not None and exported.tokenizer(SAMPLE).input_ids != source.tokenizer(SAMPLE).input_ids:
         raise UnsupportedError("the exported model would tokenize text differently, so nothing was written")
     window = source.pattern.window

@@ -8,9 +8,10 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import httpx, validate_repo_id
 
+from ..console import columns
 from ..errors import InputError
 from ..hf.files import CARD
-from ..spec.text import columns, size
+from ..spec.sizes import size
 from .bundle import Bundle
 from .repository import Changes, changes_to
 

@@ -1,1 +1,1 @@
-"""What is windowed, and how it is stored and shown. Nothing here imports torch."""
+"""What is windowed, and what that costs in bytes, and how it is stored. Nothing here imports torch."""

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..adapt import machine
-from ..adapt.activations import MODES
-from ..adapt.footprint import Footprint, with_slack
 from ..errors import InputError
 from ..models.families import context_of
 from ..runtime.prefill import chunk_tokens
-from ..spec.text import size
+from ..spec.sizes import size
+from . import machine
+from .footprint import Footprint, with_slack
+from .pieces import MODES
 from .workload import Workload
 
 
-class Fit(NamedTuple):
+class MemoryPlan(NamedTuple):
     """None of these choices changes a result by more than rounding."""
 
     sampling_batch: int
@@ -30,8 +30,8 @@ class Fit(NamedTuple):
         return max(self.peaks.values(), default=0)
 
 
-class Fitter:
-    def __init__(self, work: Workload, device: torch.device, room: int) -> None:
+class MemoryPlanner:
+    def __init__(self, work: Workload, device: torch.device, room: float) -> None:
         self.work, self.device, self.room, self.configs = work, device, room, [work.config, *work.sides]
         self._footprint = functools.cache(
             lambda index, dtype, in_4bit: Footprint(self.configs[index], getattr(torch, dtype), in_4bit)
@@ -41,7 +41,7 @@ class Fitter:
         index = [each is config for each in self.configs].index(True)
         return self._footprint(index, work.dtype, work.load_in_4bit)
 
-    def fit(self) -> Fit:
+    def fit(self) -> MemoryPlan:
         """Raises an InputError if there is none."""
         work, fit = self.work, self.best(self.work)
         if fit.peak > self.room:
@@ -60,7 +60,7 @@ class Fitter:
                 )
         return fit
 
-    def best(self, work: Workload) -> Fit:
+    def best(self, work: Workload) -> MemoryPlan:
         """For each stage the fastest choice that fits, or else the smallest."""
         model, peaks = self.footprint(work.config, work), {}
         batch, calibration, training = 1, MODES[0], MODES[0]
@@ -84,7 +84,7 @@ class Fitter:
         for config in work.sides:
             for stage, count in self._evaluation(self.footprint(config, work), work).items():
                 peaks[stage] = max(peaks.get(stage, 0), count)
-        return Fit(batch, calibration, training, peaks)
+        return MemoryPlan(batch, calibration, training, peaks)
 
     def _training(self, model: Footprint, work: Workload, mode: str) -> int:
         above = model.training(work.train_length, mode, work.lora_rank, work.lora_targets)

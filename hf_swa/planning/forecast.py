@@ -2,17 +2,18 @@
 
 import torch
 
-from ..adapt import machine
-from ..adapt.footprint import Footprint
-from ..spec.text import columns, size
-from .fitting import Fit
+from ..console import columns
+from ..spec.sizes import size
+from . import machine
+from .fitting import MemoryPlan
+from .footprint import Footprint
 from .workload import Workload
 
 BESIDE_PRODUCTS = 1.3  # norms, activations and copies, on top of the matrix products
 HOST_SECONDS = 1e-3  # that Python takes to run a layer
 
 
-def forecast(work: Workload, fit: Fit, model: Footprint, device: torch.device, room: int) -> str:
+def forecast(work: Workload, fit: MemoryPlan, model: Footprint, device: torch.device, room: float) -> str:
     speed = machine.speed(device, getattr(torch, work.dtype), model.width)
 
     def passing(length: int, logits: int) -> float:

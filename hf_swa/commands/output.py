@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 
 from ..errors import InputError
 from ..hf.saving import write_errors
-from ..spec.pattern import check_format
+from ..spec import formats
 
-FORMAT_VERSION = 2
 WORK = ".hf-swa"
 EARLIER = "earlier"
+Location = str | os.PathLike[str]
 
 
 def _write_whole(path: Path, data: bytes) -> None:
@@ -49,36 +49,39 @@ def read_record(folder: Path) -> Record | None:
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}); choose a new folder") from error
     is_first = isinstance(data, dict) and data.get("format_version") == 1
-    check_format("output folder", data, FORMAT_VERSION, {"job"} if is_first else {"job", "chosen"})
+    formats.OUTPUT_FOLDER.check(data, {"job"} if is_first else {"job", "chosen"})
     return Record(data["job"], data.get("chosen"))
 
 
-class Workspace:
-    def __init__(self, out: str | os.PathLike[str]) -> None:
+class OutputFolder:
+    def __init__(self, out: Location) -> None:
         """Looks, and writes nothing."""
-        self.out = Path(out)
-        self.work = self.out / WORK
-        nearest = next(path for path in (self.out, *self.out.absolute().parents) if path.exists())
+        self.path = Path(out)
+        self.work = self.path / WORK
+        self.training = self.work / "training"  # the Trainer's checkpoints, until the model is saved
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"cannot write to {self.out}: {nearest} is not a writable folder")
-        has_files = self.out.exists() and any(path != self.work for path in self.out.iterdir())
-        self.previous = self.stored = read_record(self.out)
+            raise InputError(f"cannot write to {self.path}: {nearest} is not a writable folder")
+        has_files = self.path.exists() and any(path != self.work for path in self.path.iterdir())
+        self.previous = self.stored = read_record(self.path)
         if self.previous is None and has_files:
-            raise InputError(f"{self.out} already holds other files; choose a new or empty folder")
+            raise InputError(f"{self.path} already holds other files; choose a new or empty folder")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """For this run alone; a kill frees it too. A run that kept nothing leaves nothing."""
         made = [path for path in (self.work.absolute(), *self.work.absolute().parents) if not path.exists()]
-        with write_errors(self.out), _torch_write_errors():
+        with write_errors(self.path), _torch_write_errors():
             self.work.mkdir(parents=True, exist_ok=True)
             try:
                 (lock := FileLock(self.work / "lock", timeout=0)).acquire()
             except Timeout:
-                raise InputError(f"another run is writing to {self.out}; wait for it, or choose a new folder") from None
+                raise InputError(
+                    f"another run is writing to {self.path}; wait for it, or choose a new folder"
+                ) from None
             try:
-                if read_record(self.out) != self.stored:
-                    raise InputError(f"another run has just written to {self.out}; choose a new folder")
+                if read_record(self.path) != self.stored:
+                    raise InputError(f"another run has just written to {self.path}; choose a new folder")
                 yield
             finally:
                 with contextlib.suppress(OSError):
@@ -95,7 +98,7 @@ class Workspace:
         changed = {key for key in job | previous if job.get(key) != previous.get(key)}
         if fixed := sorted(changed - set(free)):
             raise InputError(
-                f"{self.out} was begun with a different {', '.join(fixed)}; "
+                f"{self.path} was begun with a different {', '.join(fixed)}; "
                 "repeat that command to resume it, or choose a new folder"
             )
         return changed
@@ -104,26 +107,27 @@ class Workspace:
         """Drop the stages that match these patterns, and move the files to a new folder, which is returned."""
         for path in [path for pattern in stages for path in self.work.glob(f"{pattern}.json")]:
             path.unlink()
-        if not (found := [name for name in files if (self.out / name).exists()]):
+        if not (found := [name for name in files if (self.path / name).exists()]):
             return None
-        folder = next(path for n in itertools.count(1) if not (path := self.out / EARLIER / str(n)).exists())
+        folder = next(path for n in itertools.count(1) if not (path := self.path / EARLIER / str(n)).exists())
         folder.mkdir(parents=True)
         for name in found:
-            (self.out / name).replace(folder / name)
+            (self.path / name).replace(folder / name)
         return folder
 
     def claim(self) -> Path:
         """The folder for work in progress."""
         if self.stored != self.record:
-            _write_whole(self.work / "job.json", as_json({"format_version": FORMAT_VERSION, **self.record._asdict()}))
+            record = {"format_version": formats.OUTPUT_FOLDER.version, **self.record._asdict()}
+            _write_whole(self.work / "job.json", as_json(record))
             self.stored = self.record
         return self.work
 
     def write_once(self, name: str, data: bytes) -> None:
         """A file that is there already came from this same job, and may have been edited since."""
-        if not (self.out / name).exists():
+        if not (self.path / name).exists():
             self.claim()
-            _write_whole(self.out / name, data)
+            _write_whole(self.path / name, data)
 
     def is_done(self, name: str) -> bool:
         return (self.work / f"{name}.json").exists()
@@ -151,3 +155,8 @@ def _torch_write_errors() -> Iterator[None]:
         if "inline_container" not in str(error):
             raise
         raise OSError(errno.ENOSPC, str(error)) from error
+
+
+def written(result: object, out: Location) -> str:
+    """What a command prints last. Of several processes, only the main one has a result."""
+    return "" if result is None else f"\n{result}\n\nWritten to {out}"

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..adapt.budget import Budget
 from ..errors import InputError
 from ..hf.config import saved_pattern
 from ..hf.patching import make_pattern
+from ..hub.source import ModelSource
 from ..models.families import family_of, kv_heads, native_windows
+from ..spec.budget import Budget
 from ..spec.pattern import Pattern
 from .options import Options
-from .source import Source
 
 _BUDGET = ("full", "kv_budget", "kv_length", "scores")
 
@@ -49,11 +49,11 @@ class Variant(NamedTuple):
     """Weights, and the pattern to run them under."""
 
     name: str
-    source: Source
+    source: ModelSource
     pattern: Pattern | None
 
 
-def read_variant(given: Any, source: Source) -> Variant:
+def read_variant(given: Any, source: ModelSource) -> Variant:
     """A window, a pattern or a pattern file for `source`; or a checkpoint."""
     if isinstance(given, Pattern):
         name, pattern = f"window {given.window}, {given.sinks} sinks, {given.num_full_heads} full", given
@@ -63,7 +63,7 @@ def read_variant(given: Any, source: Source) -> Variant:
         path = Path(given).absolute()
         name, pattern = path.parent.name if path.name == "pattern.json" else path.stem, Pattern.read(given)
     else:
-        other = Source(given)
+        other = ModelSource(given)
         return Variant(other.name, other, other.pattern)
     pattern.resolve(native_windows(source.config), kv_heads(source.config))
     return Variant(name, source, pattern)

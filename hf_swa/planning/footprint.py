@@ -14,12 +14,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import InputError
-from ..evaluation.reading import STEP
 from ..models.families import FAMILIES, attention_softcap, native_windows
+from ..spec.budget import stored_dtype
 from ..spec.pattern import NO_SOFTMAX
-from .activations import MLP_TOKENS
-from .budget import stored_dtype
-from .losses import ROWS_AT_ONCE
+from .pieces import MLP_TOKENS, ROWS_AT_ONCE, STEP
 
 FLOAT = 4
 FOUR_BITS = 0.5 + FLOAT / 64  # with a scale for each block
@@ -102,7 +100,7 @@ class Footprint:
         row = self.cache(length) + self.cache(length) // self.layers + self._pass(32, length, True) - self.unpacked
         return batch * (row + self._logits(1, 6, FLOAT)) + self.unpacked
 
-    def sampling_batch(self, count: int, length: int, room: int) -> int:
+    def sampling_batch(self, count: int, length: int, room: float) -> int:
         """The documents to write at once: in as few even batches as fit."""
         sizes = (-(-count // batches) for batches in range(-(-count // LARGEST_BATCH), count))
         return next((size for size in sizes if with_slack(self.sampling(size, length)) <= room), 1)

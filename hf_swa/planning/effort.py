@@ -1,6 +1,6 @@
 """How much work a command does. It follows from a named level, and never from the machine."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import InputError
 
@@ -12,6 +12,7 @@ class Effort(NamedTuple):
     samples: int  # in each cell of the needle grid
 
 
+EffortLevel = Literal["low", "medium", "high", "max"]
 DEFAULT_EFFORT = "medium"
 EFFORTS = {
     "low": Effort(16, 20, 20, 4),

@@ -1,7 +1,8 @@
-"""Telling the user what is going on: bars on a terminal or in a notebook, and a line a minute in a log."""
+"""Messages, tables and progress: bars on a terminal or in a notebook, and a line a minute in a log."""
 
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tqdm
@@ -26,4 +27,19 @@ def progress(name: str, unit: str, items: Iterable[Any] | None = None, **options
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    """Once, however many processes there are."""
+    if os.environ.get("RANK", "0") == "0":
+        print("\n".join(map(_printable, text.split("\n"))), file=sys.stderr, flush=True)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """The first to the left and the others to the right."""
+    rows = [list(map(_printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def _printable(text: str) -> str:
+    """Control characters in users' text never reach the terminal."""
+    return "".join(c if c.isprintable() else " " for c in text)

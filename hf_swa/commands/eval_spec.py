@@ -1,29 +1,36 @@
 """What an evaluation asks of every model, from the options."""
 
+import hashlib
+from pathlib import Path
 from typing import Any
 
+from ..console import say
 from ..data.corpus import prose
 from ..data.prompts import encode, has_chat_format, is_chat_model
-from ..data.tally import tell
-from ..data.tasks import PEOPLE, TASKS, USER_TASKS, Case, Design, whole_words
+from ..data.tasks import TASKS, USER_TASKS, Case, Design, whole_words
 from ..errors import InputError
 from ..evaluation.grid import Grid
 from ..evaluation.results import OWN_SAMPLES
+from ..hub.source import ModelSource
 from .job import Job
 from .options import Options, refuse_unknown
-from .source import Source
+from .output import as_json
 
 LONGEST = 2**22
-LIMITS = {"depths": len(PEOPLE), "distractors": 1000, "hops": 64}
+# The model's own samples are the base's, and their length follows the window.
+CHANGE_OWN_TEXT = {"base", "window", "sinks"}
 HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
 
-class Exam:
+class EvalSpec:
     """Making it checks the options, and does no long work."""
 
-    def __init__(self, job: Job, base: Source) -> None:
+    def __init__(self, job: Job, base: ModelSource) -> None:
         self.job, options, tokenizer = job, job.options, base.tokenizer
         sources = [base, job.source, *(variant.source for variant in job.variants)]
+        self.base, self.samples = base, options.samples or job.effort.samples
+        if job.data:
+            job.data = job.data.without(job.seen(*sources))
         vocabulary = tokenizer.get_vocab()
         if other := next((each for each in sources if each.tokenizer.get_vocab() != vocabulary), None):
             raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
@@ -54,7 +61,7 @@ class Exam:
             reason = f"{options.data} has only {held_out:,} held-out tokens that were not used in training"
             if job.command != "convert":
                 raise InputError(f"{reason}, and the window takes {job.unaffected + 2:,}; evaluate on other text")
-            tell(f"{reason}, so the evaluation uses the model's own samples.")
+            say(f"{reason}, so the evaluation uses the model's own samples.")
         if (options.stream_length or 0) > held_out:
             raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
         self.max_length = options.max_length or min(max(self.longest, 8192), context)
@@ -65,6 +72,40 @@ class Exam:
 
             self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
             self.harness.check(self.max_length, options.num_fewshot)
+        job.identity |= {  # files count by their content, or by their size and date
+            "questions": hashlib.sha256(as_json(job.cases)).hexdigest() if job.cases else None,
+            "variants": [[source.fingerprint(), repr(pattern)] for _, source, pattern in job.variants] or None,
+            "base": None if base is job.source else [base.path, base.fingerprint()],
+            "include_path": self._digest(Path(options.include_path)) if options.include_path else None,
+            "tasks": [*options.tasks, self.harness.digest()] if options.tasks else None,
+        }
+
+    def _digest(self, folder: Path) -> str:
+        """Of the tasks' definitions and code. Their documents are in the harness's own digest."""
+        out = self.job.output.path.absolute()
+        files = (path for path in sorted(folder.absolute().rglob("*")) if out not in path.parents and path.is_file())
+        texts = (path for path in files if path.suffix in ("", ".yaml", ".yml", ".py") and path.stat().st_size < 2**24)
+        return hashlib.sha256(b"".join(hashlib.sha256(path.read_bytes()).digest() for path in texts)).hexdigest()
+
+    def workload(self) -> dict[str, Any]:
+        job, options = self.job, self.job.options
+        if not job.processes.is_main or ((job.output.path / "results.json").exists() and not job.changed):
+            return {}
+        own = job.patches or self.base is not job.source
+        sources = [self.base, *[job.source] * own, *(variant.source for variant in job.variants)]
+        count, length = job.sample_size
+        on_data = job.data and self.on_data and sum(len(document.ids) for document in job.data.held_out)
+        has_samples = job.output.is_done("samples") and not job.changed & CHANGE_OWN_TEXT
+        return {
+            "documents": count * (not on_data and not has_samples),
+            "sides": tuple(source.config for source in sources),
+            "lengths": tuple(self.lengths),
+            "readings": self.samples * sum((TASKS | USER_TASKS)[task].passes for task in self.tasks),
+            "text_length": on_data or count * length // 4,
+            "stream_length": options.stream_length,
+            "max_length": self.max_length * bool(options.tasks),
+            "task_batch_size": options.task_batch_size or 1,
+        }
 
     def settings(self) -> dict[str, Any]:
         options, design = self.job.options, self.design
@@ -86,9 +127,6 @@ class Exam:
 
 
 def design_of(options: Options, tokenizer: Any, window: int, documents: list[Case]) -> Design:
-    for name, most in LIMITS.items():
-        if (getattr(options, name) or 0) > most:
-            raise InputError(f"{name} must be at most {most}, got {getattr(options, name)}")
     own = [(text or "").strip() for text in (options.needle, options.question, options.answer)]
     if (options.needle, options.question, options.answer) != (None,) * 3 and not all(own):
         raise InputError("give needle, question and answer together, none of them empty")

@@ -1,16 +1,18 @@
 """`inspect`: what a pattern does to a model, from its config alone."""
 
 import os
+from json import dumps
 from typing import Any
 
-from ..adapt.budget import Scores, kv_bytes, seen_bytes
+from ..console import columns
 from ..errors import InputError
+from ..hub.source import read_config
 from ..models.families import contexts, is_encoder, kv_heads, native_windows, rope_scaling, softmax_layers
+from ..spec.budget import Scores, kv_bytes, seen_bytes
 from ..spec.pattern import Layers, Pattern, Rule, own_layers, receptive_field
-from ..spec.text import columns, size
+from ..spec.sizes import size
 from .options import Options
-from .request import asks_for_pattern, requested_pattern
-from .source import read_config
+from .patterns import asks_for_pattern, requested_pattern
 
 PICTURE = 24
 
@@ -59,6 +61,11 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     return facts
 
 
+def run(json: bool, **arguments: Any) -> str:
+    facts = inspect(**arguments)
+    return dumps(facts, indent=1) if json else _as_text(facts)
+
+
 def _figures(config: Any, layers: Layers, length: int) -> dict[str, Any]:
     return {
         "pairs": sum(len(heads) * rule.pairs(length) for groups in layers for rule, heads in groups),
@@ -80,7 +87,7 @@ def _picture(pattern: Pattern, length: int) -> list[str]:
     ]
 
 
-def as_text(facts: dict[str, Any]) -> str:
+def _as_text(facts: dict[str, Any]) -> str:
     def number(value: int | None, otherwise: str) -> str:
         return f"{value:,}" if value else otherwise
 

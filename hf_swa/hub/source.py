@@ -25,8 +25,8 @@ from ..hf.bars import no_bars_in_a_log
 from ..hf.config import LEFT_OUT_KEY, saved_pattern
 from ..hf.files import TOKENIZER_FILES, stored_weights
 from ..hf.patching import unpatch
-from ..hub.licence import hub_licence_files, licence_files
 from ..models.families import FAMILIES, attention_softcap, context_of, is_encoder
+from .licence import hub_licence_files, licence_files
 
 # Parts of a checkpoint that its causal language model does not load, by a word in their weights' names.
 PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}
@@ -58,7 +58,7 @@ def read_config(path: str, revision: str | None = None) -> Any:
     return text
 
 
-class Source:
+class ModelSource:
     """Reads the config and the tokenizer at once, so that a wrong name fails early."""
 
     def __init__(

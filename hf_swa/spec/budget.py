@@ -10,13 +10,12 @@ from typing import Any, Self
 
 import torch
 
-from ..cache import allocated_slots
 from ..errors import InputError
 from ..models.families import head_width, kv_heads, native_windows, softmax_layers
-from ..spec.pattern import Layers, Pattern, check_format, own_layers, share, whole_number
-from ..spec.text import read_size
+from . import formats
+from .pattern import Layers, Pattern, own_layers, share, whole_number
+from .sizes import allocated_slots, read_size
 
-FORMAT_VERSION = 1
 DEFAULT_FULL = 0.25
 UNITS = ("head", "layer")
 
@@ -29,11 +28,11 @@ class Scores:
     values: list[list[float]]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": formats.SCORES.version, **asdict(self)}
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
-        check_format("scores file", data, FORMAT_VERSION, {"unit", "values"})
+        formats.SCORES.check(data, {"unit", "values"})
         return cls(data["unit"], data["values"])
 
     @classmethod

@@ -1,0 +1,225 @@
+"""`eval`: the same questions for the unpatched model and for each variant."""
+
+import functools
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..console import progress, say
+from ..data.corpus import prose
+from ..errors import InputError
+from ..evaluation.cost import cost
+from ..evaluation.grid import KINDS
+from ..evaluation.perplexity import by_position, perplexity
+from ..evaluation.reading import Reader
+from ..evaluation.report import PICTURES
+from ..evaluation.results import Results, read_results, summarize
+from ..evaluation.summary import as_text
+from ..hf.config import BASE_KEY
+from ..hf.files import weights_digest
+from ..hf.patching import patch
+from ..hub.licence import licence_of
+from ..hub.source import ModelSource
+from ..models.families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
+from ..planning import machine
+from ..spec import formats
+from ..spec.pattern import Pattern
+from .calibrate import choose_pattern
+from .eval_spec import CHANGE_OWN_TEXT, HARNESS_OPTIONS, EvalSpec
+from .job import Job
+from .output import Location, as_json, read_record, written
+from .patterns import Variant
+from .report import check_quality, write_report
+
+SHORT_CONTEXT = 1024  # with only longer lengths, this one is measured too, to set the threshold
+SEGMENTS = 4
+# The flags that leave the needle grid and the perplexities as they are.
+ONLY_HARNESS = {"tasks", "include_path", "task_metadata", "task_batch_size", "max_length", *HARNESS_OPTIONS} - {
+    "apply_chat_template"
+}
+
+
+def evaluate(model: Location, *, out: Location, **options: Any) -> Results:
+    """Measure a model, with and without its patterns, and write the report to `out`. Returns `results.json`."""
+    job = Job("eval", out, model, options)
+    base = ModelSource(job.options.base) if job.options.base else _recorded_base(job.source)
+    spec, variants = EvalSpec(job, base), job.variants
+    if job.options.fail_under is not None and not (job.patches or variants or base is not job.source):
+        raise InputError("fail_under compares with the unpatched model; give a --window, a pattern or a checkpoint")
+    with job.running(spec):
+        set_aside_stale_results(job)
+        if job.patches or base is not job.source:
+            pattern = choose_pattern(job) if job.patches else None
+            name = job.source.name if pattern == job.source.pattern else f"window {job.start.window}"
+            variants = [Variant(name, job.source, pattern), *variants]
+        before = "the same weights, unpatched" if base is job.source else base.name
+        results = measure(job, spec, variants, {"before": before, "after": variants[0].name} if variants else {})
+        write_report(job.output, results)
+    return check_quality(results, job.options.fail_under)
+
+
+def run(**arguments: Any) -> str:
+    return written(as_text(evaluate(**arguments)), arguments["out"])
+
+
+def _recorded_base(source: ModelSource) -> ModelSource:
+    """What a patched checkpoint was made from: as its folder records it, or else as its config does."""
+    if source.pattern and (record := read_record(Path(source.path))):
+        made_by = record.job
+        if Path(made_by["model"]).is_absolute() and not Path(made_by["model"]).exists():
+            raise InputError(f"the model to compare with is not at {made_by['model']}; say where it is with --base")
+        return ModelSource(made_by["model"], made_by["model_version"])
+    origin = getattr(source.config, BASE_KEY, None)
+    return ModelSource(origin["name"], origin["revision"]) if origin else source
+
+
+def set_aside_stale_results(job: Job) -> None:
+    """Format 1 asked other questions, so its stages are never mixed with today's."""
+    output, changed = job.output, job.changed
+    stages = ["side-*", "curve-*", "model", "versions"]
+    if not (output.previous and job.processes.is_main):
+        return
+    if output.previous.chosen and changed <= ONLY_HARNESS | {"threshold"}:
+        stages = ["side-*-lm-eval-*"] * bool(changed & ONLY_HARNESS)
+    stages += ["samples"] * bool(changed & CHANGE_OWN_TEXT)
+    files = ["README.md"] * (job.command == "convert") + ["report.html", *PICTURES, "results.json"]
+    if folder := output.forget(stages, files * bool(changed)):
+        say(f"Evaluating again, with a different {', '.join(sorted(changed))}. The last results are in {folder}")
+    output.claim()
+
+
+def measure(job: Job, spec: EvalSpec, variants: list[Variant], settings: dict[str, Any]) -> Results:
+    """Ask the unpatched model and each variant the same questions, and write `results.json`."""
+    if not (job.output.path / "results.json").exists():
+        results = _Evaluator(job, spec).results(_with_distinct_names(variants), settings)
+        job.output.write_once("results.json", as_json(results | {"summary": summarize(results)}))
+    return read_results(job.output.path)
+
+
+class _Evaluator:
+    """Each measurement is a stage of its own, so an interrupted run loses at most one."""
+
+    def __init__(self, job: Job, spec: EvalSpec) -> None:
+        self.job, self.spec, self.base = job, spec, spec.base
+        corpus = job.data if job.data and spec.on_data else job.own_samples(self.base)
+        self.text: list[int] = prose(corpus.held_out, self.base.tokenizer).tolist()
+
+    def results(self, variants: list[Variant], settings: dict[str, Any]) -> Results:
+        job, before = self.job, Variant(self.base.name, self.base, None)
+        sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
+        chosen = {"samples": self.spec.samples, "tokens_of_text": len(self.text), "dtype": job.dtype}
+        chosen |= {"effort": job.options.effort, "weights": "4-bit (NF4)" if job.options.load_in_4bit else None}
+        return {
+            "format_version": formats.RESULTS.version,
+            "model": job.output.stage("model", self._model),
+            "pattern": sides[1]["pattern"] if variants else None,
+            "settings": settings | self.spec.settings() | chosen,
+            "environment": job.output.stage("versions", self._environment),
+            "before": sides[0],
+            "after": sides[1] if variants else None,
+            "variants": sides[2:],
+            "by_position": self._curves(before, variants),
+        }
+
+    def _model(self) -> dict[str, Any]:
+        base, config = self.base, self.base.config
+        return {
+            "name": base.name,
+            "on_hub": base.on_hub,
+            "revision": base.fingerprint() if base.on_hub else None,
+            "license": licence_of(base.path),
+            **(_shape(self.job.source.config) if self.job.patches else {}),
+            **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
+        }
+
+    def _environment(self) -> dict[str, str]:
+        libraries = {name: version(name) for name in ("transformers", "torch", "peft", "lm_eval")}
+        return {"hardware": machine.describe(self.job.device), "hf_swa": __version__, **libraries}
+
+    def _reader(self, side: Variant) -> Callable[[], Reader]:
+        """Loads the model if a stage needs it, and after the previous one has been freed."""
+
+        @functools.cache
+        def load() -> Reader:
+            model = self.job.load(side.source)
+            return Reader(patch(model, side.pattern) if side.pattern else model)
+
+        return load
+
+    def _side(self, key: str, side: Variant) -> dict[str, Any]:
+        job, reader, config = self.job, self._reader(side), side.source.config
+
+        def stage(name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
+            return job.output.stage(f"{key}-{name}", torch.no_grad()(lambda: compute(reader(), *arguments)))
+
+        takes_any = side.pattern and is_endless(config, side.pattern) and has_rotary(config)
+        limit = None if takes_any else side.source.context
+        lengths = [length for length in self.spec.lengths if length <= (limit or length)]
+        short = [SHORT_CONTEXT] * (lengths[0] > SHORT_CONTEXT)
+        cells = [(task, length) for length in short + lengths for task in self.spec.tasks]
+        measured: dict[str, Any] = {
+            "name": side.name,
+            "pattern": side.pattern and side.pattern.to_dict(),
+            "limit": limit,
+            "shape": _shape(config) if side.pattern else None,
+            "weights": weights_digest(side.source.folder()),
+        }
+        total = self.spec.samples * sum(length for _, length in cells)
+        with progress(f"Needle grid, {side.name}", "token", total=total) as bar:
+            for task, length in cells:
+                records = stage(f"{task}-{length}", self.spec.grid.measure, task, length, self.spec.samples, self.text)
+                measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}
+                bar.update(self.spec.samples * length)
+        pieces = self.base.tokenizer, self.text, self.spec.longest, job.unaffected, SEGMENTS
+        costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
+        tasks = [
+            stage(f"lm-eval-{i}", self._lm_eval, name, side.pattern) for i, name in enumerate(job.options.tasks or [])
+        ]
+        return measured | {
+            "perplexity": stage("perplexity", perplexity, *pieces),
+            "kv_bytes": costs[lengths.index(self.spec.longest)]["kv_bytes"],
+            "cost": costs,
+            "tasks": {name: values for each in tasks for name, values in each.items()},
+        }
+
+    def _lm_eval(self, reader: Reader, name: str, pattern: Pattern | None) -> dict[str, Any]:
+        options = self.job.options
+        given = {key: value for key in HARNESS_OPTIONS if (value := getattr(options, key)) is not None}
+        sizes = self.spec.max_length, options.task_batch_size or 1, pattern.window + pattern.sinks if pattern else 0
+        return self.spec.harness.run(name, reader.model, *sizes, **given)
+
+    def _curves(self, before: Variant, variants: list[Variant]) -> dict[str, Any]:
+        """The unpatched weights with full attention, a bare window and a window with sinks; then the variants."""
+        job, curves = self.job, [before._replace(name="full attention")]
+        if first := next((variant.pattern for variant in variants if variant.pattern), None):
+            curves.append(Variant("window", self.base, Pattern(first.window, 0)))
+            curves.append(Variant("window + sinks", self.base, Pattern(first.window, first.sinks or 4)))
+        curves += [variant for variant in variants if variant[1:] not in [curve[1:] for curve in curves]]
+        text = self.text[: job.options.stream_length or 2 * self.spec.longest]
+
+        def points(curve: Variant) -> list[dict[str, float]]:
+            reader, config, context = self._reader(curve)(), curve.source.config, curve.source.context
+            limit = context * 5 // 4 if has_rotary(config) else context if reader.continues else self.spec.longest
+            endless = curve.pattern and is_endless(config, curve.pattern)
+            return by_position(reader, self.base.tokenizer, text, None if endless else limit)
+
+        return {
+            curve.name: job.output.stage(f"curve-{index}", functools.partial(points, curve))
+            for index, curve in enumerate(_with_distinct_names(curves))
+        }
+
+
+def _shape(config: Any) -> dict[str, int]:
+    return {"layers": config.num_hidden_layers, "softmax_layers": softmax_layers(config), "kv_heads": kv_heads(config)}
+
+
+def _with_distinct_names(variants: list[Variant]) -> list[Variant]:
+    names = [variant.name for variant in variants]
+    return [
+        variant._replace(name=f"{variant.name} ({index + 1})") if names.count(variant.name) > 1 else variant
+        for index, variant in enumerate(variants)
+    ]
