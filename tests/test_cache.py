@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 import hf_swa
 
@@ -143,6 +143,54 @@ def test_a_cache_moves_between_grad_modes():
             logits.append(feed(model, part, cache)[0].detach())
     close(torch.cat(logits), reference.logits(ids[0]))
     assert copy.deepcopy(cache).get_seq_length() == 40
+
+
+@pytest.mark.parametrize("shared", [0, 6000, 2**29])
+def test_layers_share_stores_up_to_a_size_as_they_grow(shared, monkeypatch):
+    monkeypatch.setattr("hf_swa.cache.stores.SHARED_BYTES", shared)
+    (model, reference), ids, cache = pair(full_heads={2: [2]}), tokens(1, 90), DynamicCache()
+    close(feed(model, ids, cache)[0], reference.logits(ids[0]))
+    assert len(cache.stores.each()) == {0: 3, 6000: 2, 2**29: 1}[shared]
+
+
+def test_the_layers_keys_and_values_can_be_read_as_in_a_stock_cache():
+    model, (ids, mask) = pair(config={"num_hidden_layers": 1}, full_heads={0: [1]})[0], left_padded([20, 5])
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    stock = tiny(num_hidden_layers=1)(ids, attention_mask=mask, position_ids=positions).past_key_values.layers[0]
+    cache = model(ids[:, :-2], attention_mask=mask[:, :-2]).past_key_values
+    feed(model, ids[:, -2:], cache)
+    held = mask[:, None, :, None].repeat(1, 4, 1, 1)
+    held[0, [0, 2, 3], 2:16] = 0
+    close((cache.layers[0].keys, cache.layers[0].values), (stock.keys * held, stock.values * held))
+    pins = torch.arange(20, device=DEVICE)[None] == 9
+    windowed = pair()[0](ids[:1], global_attention_mask=pins).past_key_values
+    close(windowed.layers[0].keys, tiny()(ids[:1]).past_key_values.layers[0].keys[:, :, [0, 1, 9, 16, 17, 18, 19]])
+    assert (len(windowed.layers), windowed.is_sliding, cache.is_sliding) == (3, [True] * 3, [False])
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_static_cache_keeps_its_tensors_rolls_back_and_knows_its_end(family):
+    (model, reference), (ids, mask) = pair(family, **HYBRID), left_padded([30, 21])
+    cache = StaticCache(model.config, 32)
+    for _ in range(2):
+        model(ids[:, :20], attention_mask=mask[:, :20], past_key_values=cache)
+        feed(model, tokens(2, 2, seed=1), cache)
+        addresses = [x.data_ptr() for x in (*cache.state, cache.stores.each()[0].entries)]
+        cache.crop(-2)
+        close(feed(model, ids[:, 20:], cache)[1], reference.logits(ids[1, 9:])[-10:])
+        with pytest.raises(ValueError, match="at most 32 tokens"):
+            model(ids[:, :3], past_key_values=cache)
+        assert (cache.get_seq_length(), cache.get_max_length()) == (30, 32)
+        cache.reset()
+        assert addresses == [x.data_ptr() for x in (*cache.state, cache.stores.each()[0].entries)]
+
+
+def test_a_step_obeys_a_mask_that_hides_the_end_of_a_row():
+    (model, reference), ids = pair(**HYBRID), tokens(2, 21)
+    cache, mask = model(ids[:, :20]).past_key_values, torch.ones_like(ids)
+    mask[1, 18:20] = 0
+    logits = model(ids[:, 20:], attention_mask=mask, past_key_values=cache).logits[:, 0]
+    close(logits, torch.stack([reference.logits(row[real > 0])[-1] for row, real in zip(ids, mask, strict=True)]))
 
 
 def test_caches_that_cannot_be_honoured_are_refused():

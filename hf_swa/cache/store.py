@@ -54,12 +54,16 @@ class Store:
             self.orders[layer] = (
                 [] if order == sorted(order) else [torch.tensor(x, device=device) for x in (order, back)]
             )
+        self.sizes = [[size for block in blocks for size in block[1:]] for blocks in self.blocks.values()]
         self.rules_used = sorted({block.rule for blocks in self.blocks.values() for block in blocks})
         rule_of, first, stride = torch.tensor(table, device=device).unsqueeze(1).unbind(3)
         rows = torch.arange(self.batch, device=device).unsqueeze(1)
         self.entries = like.new_zeros(2 * end, 1, like.shape[-1])
         # Each [layers, batch, heads]: the row of a head's first key, and its place in a table [batch x rules].
-        self.starts, self.owners = (first + rows * stride) * 2, rule_of + rows * len(rules)
+        self.starts, self.owners = (
+            ((first + rows * stride) * 2).contiguous(),
+            (rule_of + rows * len(rules)).contiguous(),
+        )
 
     @property
     def nbytes(self) -> int:
@@ -116,14 +120,19 @@ class Store:
         if a ring has come round, where the former contents of all those belong after the step.
         Returns each layer's rows for `write_token`, and what `end_step` needs.
         """
-        rows = (table[:, self.owners] + self.starts).clamp_(min=0)
-        new = list(rows[:2].transpose(0, 1).flatten(1, 2).unbind())
-        if len(rows) == 2:
+        rows = (table.gather(1, self.owners.view(1, -1).expand(table.shape[0], -1)) + self.starts.view(-1)).clamp_(
+            min=0
+        )
+        new = list(
+            rows[:2].view(2, len(self.layers), -1).transpose(0, 1).reshape(-1, 2 * self.batch, self.heads).unbind()
+        )
+        if rows.shape[0] == 2:
             return new, None
-        rows, afterwards = rows.chunk(2)
-        former = self.entries[rows]
+        rows, afterwards = rows.view(2, -1).unbind()
+        former, first = self.entries.index_select(0, rows), 2 * self.starts.numel()
         if rotation is not None:
-            self.entries[rows[2:]] = rotation.apply(former[2:])
+            anchors = rotation.apply(former[first:].view(-1, *self.starts.shape, *former.shape[1:]))
+            self.entries.index_copy_(0, rows[first:], anchors.flatten(0, 3))
         return new, (afterwards, former)
 
     def write_token(self, rows: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -131,7 +140,7 @@ class Store:
         return self.entries.index_put_((rows,), torch.cat([k, v]))
 
     def end_step(self, afterwards: Tensor, former: Tensor) -> None:
-        self.entries[afterwards] = former
+        self.entries.index_copy_(0, afterwards, former)
 
     def copy_layer(self, layer: int, other: "Store", counts: Tensor) -> None:
         """From a store that may have less space, or another room for rolling back."""

@@ -23,6 +23,7 @@ class Extent(NamedTuple):
     columns: int = 0
     tokens: int = 0  # no row's document has more
     position: int = -1  # the highest that the host has seen or counted to
+    fewest: int = 0  # no row's document has fewer
 
 
 class RecurrentStates(DynamicCache):
@@ -196,6 +197,8 @@ class WindowCache(Cache):
         if (moves := self.stores.moves(before.counts, after.counts)) is not None:
             for store in self.stores.each():
                 self.store(store.layers[0], store.batch, store.entries).move(None, *moves)
+        if self.static_length is None:
+            self.extent = Extent(*self.extent[:3])
         self.commit(after)
 
     @property
@@ -231,7 +234,8 @@ class WindowCache(Cache):
         if self.static_length is None:
             padding = padding[:, : int(padding.any(0).nonzero()[-1]) + 1 if padding.any() else 0].clone()
         self.commit(self.state._replace(columns=stop, padding=padding))
-        self.extent = Extent(columns, int(self.state.counts.max()), self.extent.position)
+        fewest, most = map(int, self.state.counts.aminmax())
+        self.extent = Extent(columns, most, self.extent.position, fewest)
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.state is not None:

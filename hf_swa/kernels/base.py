@@ -48,7 +48,8 @@ class Backend(ABC):
         Row `2 * n` of `entries`, [rows, 1, width], is a key, and the next row is its value. If the back end packs,
         `where` is the first entry and the number of entries of each (row, KV head), and `sizes` bounds that number.
         Otherwise each group of heads is a block [batch, heads, slots] of entries: `sizes` has its first entry, heads
-        and slots, and `where` its bias, followed by the order of the heads and its inverse if the groups interleave.
+        and slots, and `where` its bias [batch, 1, 1, slots used], with no rows if it hides none, followed by the order
+        of the heads and its inverse if the groups interleave.
         """
 
     def part(self, part: Part, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:

@@ -177,7 +177,7 @@ class Parts:
         if self.rotary is None or (source == target).all():
             return None
         source = source[:1] if (source == source[:1]).all() else source
-        return Rotation.by(
+        return self.rotary.rotation(
             (self.rotary.angles(self._tensor(target)) - self.rotary.angles(self._tensor(source)))[:, :, None]
         )
 

@@ -122,10 +122,11 @@ def _one_token(
     q: Tensor, entries: Tensor, bias: Tensor, first: int, heads: int, slots: int, scale: float, softcap: float | None
 ) -> Tensor:
     """The query heads of a KV head are the queries of one small attention."""
-    batch, _, _, width = q.shape
-    shape, step = (batch, heads, bias.shape[3], width), 2 * width
-    strides, offset = (heads * slots * step, slots * step, step, 1), entries.storage_offset() + first * step
+    (batch, _, _, width), (biased, _, _, used) = q.shape, bias.shape
+    shape, strides = (batch, heads, used, width), (2 * heads * slots * width, 2 * slots * width, 2 * width, 1)
+    offset = entries.storage_offset() + 2 * first * width
     k, v = entries.as_strided(shape, strides, offset), entries.as_strided(shape, strides, offset + width)
     if not softcap:
-        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
-    return (_capped((_wide(q) * scale) @ _wide(k).mT, softcap) + bias).softmax(-1).to(v.dtype) @ v
+        return F.scaled_dot_product_attention(q, k, v, bias if biased else None, scale=scale)
+    scores = _capped((_wide(q) * scale) @ _wide(k).mT, softcap)
+    return (scores + bias if biased else scores).softmax(-1).to(v.dtype) @ v

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 EXACT_FROM = "_hf_swa_exact_from"  # on a rotary module: the first position whose angles we compute
+HIGHEST: ContextVar[int | None] = ContextVar("the running call's highest position, if the host knows", default=None)
 _UNIT = 2 * math.pi / 2**64
 
 
@@ -17,10 +19,8 @@ class Rotation(NamedTuple):
     cos: Tensor
     sin: Tensor  # its first half negated
 
-    @classmethod
-    def by(cls, angles: Tensor) -> "Rotation":
-        cos, sin = angles.cos(), angles.sin()
-        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+    def at(self, index: int) -> "Rotation":
+        return Rotation(self.cos[index], self.sin[index])
 
     def inverse(self) -> "Rotation":
         return Rotation(self.cos, -self.sin)
@@ -53,6 +53,10 @@ class Rotary(NamedTuple):
         stock = torch.atan2(stock.sin(), stock.cos())
         return torch.where(positions < self.exact_from, stock, _exact_angles(frequencies, positions))
 
+    def rotation(self, angles: Tensor) -> Rotation:
+        cos, sin = angles.cos(), angles.sin()
+        return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
 
 def frequencies_name(module: Any, layer_type: str | None) -> str:
     """Some families have a set for each kind of layer."""
@@ -66,7 +70,10 @@ def exact_forward(
 
     For a late token the module gives the values of position 0, which hold its scale; they are turned from there.
     """
-    late = position_ids * (position_ids >= getattr(module, EXACT_FROM, 2**62))
+    exact_from = getattr(module, EXACT_FROM, 2**62)
+    if not torch.compiler.is_compiling() and (highest := HIGHEST.get()) is not None and highest < exact_from:
+        return forward(position_ids=position_ids, **kwargs)
+    late = position_ids * (position_ids >= exact_from)
     cos, sin = forward(position_ids=position_ids - late, **kwargs)
     inv_freq = getattr(module, frequencies_name(module, kwargs.get("layer_type"))).to(cos.device, torch.float32)
     angles = _exact_angles(inv_freq, (late[0] if late.ndim == 3 else late).long().unsqueeze(-1))

@@ -9,7 +9,7 @@ from transformers import LlamaModel
 
 from ..kernels.spec import AttentionSpec
 from ..models.families import Family, attention_softcap
-from ..models.rotary import EXACT_FROM, frequencies_name
+from ..models.rotary import EXACT_FROM, Rotary, frequencies_name
 from ..spec.pattern import Layers, Pattern
 
 ATTRIBUTE = "_hf_swa"
@@ -26,6 +26,9 @@ class ModelAttention(NamedTuple):
     texts: tuple[str, ...]  # the same, for the operator
     frequencies: dict[str | None, Tensor]  # by the specs' names for them
     backend: str
+
+    def rotary(self, spec: AttentionSpec) -> Rotary | None:
+        return None if spec.frequencies is None else Rotary(self.frequencies[spec.frequencies], spec.exact_from)
 
 
 @dataclass

@@ -16,10 +16,12 @@ from ..cache.state import BatchState, Placement
 from ..cache.window import RecurrentStates
 from ..errors import UnsupportedError
 from ..kernels.layout import Layout
+from ..models.rotary import HIGHEST
 from . import prefill
 from .attachment import CACHE
 from .plan import Plan
 from .request import Request
+from .schedule import Schedule, counted_step
 from .spans import Continuation, DeepEnough, SpanPlan, packed_layout
 from .step import StepPlan
 from .tokens import Tokens
@@ -55,7 +57,9 @@ class Call:
             self.cache.commit(self.state)
             if self.cache.static_length is None:
                 self.cache.extent = self.extent
-            if request.cache is not None:
+            if request.cache is not None and len(output) == 1:
+                output[CACHE] = self.cache
+            elif request.cache is not None:  # slower, and keeps the fields in order
                 output = dataclasses.replace(output, **{CACHE: self.cache})
         request.note_done(self.state)
         return output.to_tuple() if request.as_tuple else output
@@ -67,14 +71,7 @@ class Call:
         is_step = placement.index.shape[1] == 1 and tokens.pinned is None
         plan: Plan
         if cache is not None and is_step and not (torch.is_grad_enabled() or self.base.training):
-            model = self.model
-            if self.request.generation.replayer is not None and longest is None:
-                model = model._replace(backend="auto")  # bound by the host, it would only wait for Triton's compiler
-            if torch.compiler.is_compiling():
-                longest = cache.capacity.tokens
-            else:
-                cache.share_stores(self.attachment.rotaries)
-            plan = StepPlan(model, placement, self.state, cache, longest or self.extent.tokens)
+            plan = self._step(cache, tokens, before, placement, longest)
         elif cache is None:
             plan = SpanPlan(self.model, placement, before)
         else:
@@ -88,7 +85,8 @@ class Call:
             if cache is not None:
                 cache.is_torn, cache.recurrent = True, cache.recurrent or RecurrentStates(config=self.base.config)
                 arguments[CACHE] = cache.recurrent
-        output = self.forward(**arguments)
+        counted = self.extent.tokens if tokens.positions is None and longest is None else None
+        output = self._forward(arguments, self.extent.position if self.request.may_read else counted)
         plan.finish()
         if not torch.compiler.is_compiling() and plan.layers_run != self.attachment.softmax_layers:
             raise UnsupportedError(
@@ -96,6 +94,31 @@ class Call:
                 "something replaced or removed the others"
             )
         return dataclasses.replace(output, **{CACHE: None}) if CACHE in arguments else output
+
+    def _step(
+        self, cache: WindowCache, tokens: Tokens, before: BatchState, placement: Placement, longest: int | None
+    ) -> StepPlan:
+        if torch.compiler.is_compiling():
+            return StepPlan(self.model, Schedule(placement, self.state, cache), cache, (0, cache.capacity.tokens))
+        cache.share_stores(self.attachment.rotaries)
+        is_eager = longest is None  # and not about to be captured
+        if is_eager and tokens.real is None and tokens.positions is None and cache.static_length is None:
+            schedule = counted_step(cache, before, self.state)
+        else:
+            schedule = Schedule(placement, self.state, cache)
+        # Bound by the host, a step before the graph would only wait for Triton's compiler.
+        waits = is_eager and self.request.generation.replayer is not None
+        model = self.model._replace(backend="auto") if waits else self.model
+        return StepPlan(model, schedule, cache, (0, longest) if longest else (self.extent.fewest, self.extent.tokens))
+
+    def _forward(self, arguments: dict[str, Any], highest: int | None) -> Any:
+        if torch.compiler.is_compiling():
+            return self.forward(**arguments)
+        token = HIGHEST.set(highest)
+        try:
+            return self.forward(**arguments)
+        finally:
+            HIGHEST.reset(token)
 
     def _continuation(self, cache: WindowCache, rows: slice, cached: int, counts: Tensor) -> Continuation:
         return Continuation(cache, self.state.counts.shape[0], rows, cached, counts)

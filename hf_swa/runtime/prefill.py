@@ -38,8 +38,13 @@ def pieces(span: Span, after: int, needs: list[float], whole: int, size: int) ->
 
     head = min(max(whole - span.start, 0), span.length)
     first = int(max(head, min(span.length + after - needs[0], span.length)))
-    count = -(-(span.length - first) // size)
-    stops = [first + (span.length - first) * (index + 1) // count for index in range(count)]
+    # A piece that ends where a layer stops needing tokens wastes none on that layer.
+    edges = {int(edge) for needed in needs if first < (edge := span.length + after - needed) < span.length}
+    stops, ends = [], sorted({*edges, span.length} - {first})
+    for end, following in zip(ends, [*ends[1:], np.inf], strict=False):
+        if following - (start := stops[-1] if stops else first) > size:
+            count = -(-(end - start) // size)
+            stops += [start + (end - start) * (index + 1) // count for index in range(count)]
     cuts = [(a, b, depth(b)) for a, b in zip([first, *stops], stops, strict=False)]
     if cuts and first == head <= MIN_COLUMNS and cuts[0][2] == len(needs):
         cuts[0] = (0, *cuts[0][1:])

@@ -62,7 +62,7 @@ class Request:
     def _take_cache(self, given: Any) -> WindowCache | None:
         if self.attachment.family.encoder:
             return None
-        if torch.compiler.is_exporting() or getattr(self.base, "_is_replica", False):
+        if torch.compiler.is_exporting() or "_is_replica" in self.base.__dict__:
             if given is not None or self.kwargs.get("use_cache"):
                 raise UnsupportedError("a patched model has no cache under torch.export or DataParallel")
             return None
@@ -133,7 +133,7 @@ class Request:
                 earlier.shape[1],
                 self.may_read,
             )
-            self.state = self._recall(tokens.first)[0]
+            self.state, self.extent = self._recall(tokens.first)
         return tokens if self.may_read and real.all() else tokens._replace(real=real)
 
     def _with_pins(self, tokens: Tokens, mask: Any) -> Tokens:
@@ -191,10 +191,12 @@ class Request:
             state = state.widened(extent.columns + columns)
         placement, state = state.advance(columns, tokens.real, tokens.positions, tokens.ids)
         if self.may_read:
-            most, position = torch.stack([state.counts.max(), placement.positions.max()]).tolist()
+            fewest, most, position = torch.stack([*state.counts.aminmax(), placement.positions.max()]).tolist()
         else:
             most, position = length or extent.tokens + columns, extent.position + columns
-        return placement, state, Extent(extent.columns + columns, most, position)
+            is_counted = tokens.real is None and tokens.positions is None and not torch.compiler.is_compiling()
+            fewest = extent.fewest + columns if is_counted and length is None else 0
+        return placement, state, Extent(extent.columns + columns, most, position, fewest)
 
     def advance(self, before: BatchState, extent: Extent, tokens: Tokens) -> tuple[Placement, BatchState, Extent]:
         """Number the next tokens, and refuse what cannot follow."""
