@@ -138,14 +138,16 @@ def test_other_ways_to_save_an_adapter_keep_the_current_pattern_and_spare_other_
     assert "hf_swa" not in json.loads((tmp_path / "other/adapter_config.json").read_text())
 
 
-def test_patching_the_base_of_a_model_patches_the_model(tmp_path):
+def test_a_model_whose_base_alone_is_patched_computes_the_pattern_and_is_not_saved_without_it(tmp_path):
     model, ids = tiny(), tokens(1, 20)
     before = model.generate(ids, max_new_tokens=3)
-    assert hf_swa.patch(model.model, window=9) is model.model
-    model.save_pretrained(tmp_path)
+    assert hf_swa.patch(model.model, window=4, sinks=2) is model.model
+    close(model(ids).logits[0], pair()[1].logits(ids[0]))
+    with pytest.raises(hf_swa.InputError, match="patch on the whole model"):
+        model.save_pretrained(tmp_path)
+    hf_swa.patch(model, window=9).save_pretrained(tmp_path)
     assert hf_swa.get_pattern(hf_swa.load(tmp_path)).window == 9
-    hf_swa.unpatch(model.model)
-    assert torch.equal(model.generate(ids, max_new_tokens=3), before)
+    assert torch.equal(hf_swa.unpatch(model).generate(ids, max_new_tokens=3), before)
 
 
 def test_files_of_format_1_open_as_they_were_saved(monkeypatch):

@@ -126,7 +126,7 @@ def test_bad_arguments_leave_the_model_as_it_was(arguments, message):
         ("falcon", {"alibi": True}, "ALiBi"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("bert", {"is_decoder": True}, "is_decoder"),
-        ("opt", {}, "'opt' architecture"),
+        ("opt", {}, "a head that does not call its base"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic RoPE"),
     ],

@@ -6,20 +6,24 @@ patched model is patched, run or asked for its `state_dict`, and a marked config
 
 import copy
 import functools
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..models.families import parents
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..errors import InputError
 from ..runtime.attachment import attachment_of
-from ..spec.pattern import Pattern, check_format
+from ..spec import formats
+from ..spec.pattern import Pattern
 from . import overrides
 from .config import KEY
 from .origin import Origin, commit_of, record_of
 from .saving import staged
 
-FORMAT_VERSION = 2
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PEFT_TYPE = "load this sliding-window adapter with hf_swa.load(path)"
@@ -33,7 +37,7 @@ def configs_of(module: Any) -> dict[str, Any]:
 def mark(configs: dict[str, Any], model: Any, is_saving: bool = False) -> None:
     """Bring the marks up to date with the model's pattern, or take them off if it has none."""
     pattern = getattr(model.config, KEY, None)
-    section = {"format_version": FORMAT_VERSION, "pattern": pattern, "architecture": type(model).__name__}
+    section = {"format_version": formats.ADAPTER.version, "pattern": pattern, "architecture": type(model).__name__}
     attachment = attachment_of(model.base_model)
     save = functools.partial(_save, section, attachment.origin if attachment else None)
     for name, config in configs.items():
@@ -48,10 +52,23 @@ def mark(configs: dict[str, Any], model: Any, is_saving: bool = False) -> None:
 
 
 def state_dict(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    wrappers = parents(model) if kwargs.get("prefix") == "base_model." else []
-    for holder in (model, *wrappers):
-        mark(configs_of(holder), model, is_saving=True)
+    holder = _asking_module(model) if kwargs.get("prefix") else None
+    if isinstance(holder, PreTrainedModel) and holder.base_model is model and not hasattr(holder.config, KEY):
+        raise InputError(
+            f"only the base of this {type(holder).__name__} is patched, so it would be saved without the pattern; "
+            "call hf_swa.patch on the whole model"
+        )
+    for each in (model, holder) if holder and kwargs["prefix"] == "base_model." else (model,):
+        mark(configs_of(each), model, is_saving=True)
     return original(*args, **kwargs)
+
+
+def _asking_module(model: Any) -> Any:
+    """The module whose `state_dict` has called this model's. PyTorch keeps no link upwards."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code is nn.Module.state_dict.__code__ and frame.f_locals["self"] is not model):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
 
 
 def _save(
@@ -87,6 +104,6 @@ def from_saved(data: dict[str, Any]) -> Saved:
     section = data[KEY]
     if isinstance(section, dict) and section.get("format_version") == 1:
         section = section | {"base": None}
-    check_format("adapter", section, FORMAT_VERSION, {"pattern", "architecture", "base", "stock"})
+    formats.ADAPTER.check(section, {"pattern", "architecture", "base", "stock"})
     stock = {name: value for name, value in data.items() if name != KEY} | section["stock"]
     return Saved(Pattern.from_dict(section["pattern"]), section["architecture"], section["base"], stock)

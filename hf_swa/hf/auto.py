@@ -1,34 +1,50 @@
 """Teaching Transformers' Auto classes to load a patched checkpoint as a patched model."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
 from ..errors import InputError
-from ..models.families import GEMMA_3_KEYS
-from .architectures import stock_classes
+from ..models.exceptions import row_of
+from ..models.parts import stock_classes
 from .config import BASE_KEY, LEFT_OUT_KEY, saved_pattern, without_pattern
-from .patching import patch
 
 
-class _Loader:
+class Loader:
     """Stands for a model class in an Auto class: builds the stock model, then patches it."""
 
-    stock: Any
+    def __init__(self, stock: Any, patch: Callable[..., Any]) -> None:
+        self.stock, self.patch = stock, patch
 
-    @classmethod
-    def from_pretrained(cls, path: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
-        options = kwargs | {"config": without_pattern(config), "use_safetensors": True, "output_loading_info": True}
-        if config.model_type == "gemma3_text":  # some stored ones keep the names of the model that reads images
-            options["key_mapping"] = kwargs.get("key_mapping") or GEMMA_3_KEYS
-        model, report = cls.stock.from_pretrained(path, *args, **options)
+    def from_pretrained(self, path: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        options = kwargs | {"config": self._config(config), "use_safetensors": True, "output_loading_info": True}
+        if config.get_text_config() is config and (names := row_of(config).key_mapping):
+            options["key_mapping"] = kwargs.get("key_mapping") or names
+        model, report = self.stock.from_pretrained(path, *args, **options)
         check_loaded(model, report, path)
-        _restore(model, config)
+        self._restore(model, config)
         return (model, report) if kwargs.get("output_loading_info") else model
 
-    @classmethod
-    def _from_config(cls, config: Any, **kwargs: Any) -> Any:
-        return _restore(cls.stock._from_config(without_pattern(config), **kwargs), config)
+    def _from_config(self, config: Any, **kwargs: Any) -> Any:
+        return self._restore(self.stock._from_config(self._config(config), **kwargs), config)
+
+    def _config(self, saved: Any) -> Any:
+        """Of some checkpoints that also read images, AutoModelForCausalLM takes the text model alone."""
+        config = without_pattern(saved)
+        text = config.get_text_config()
+        if text is config or getattr(self.stock, "config_class", None) is not type(text):
+            return config
+        if quantization := getattr(config, "quantization_config", None):
+            text.quantization_config = quantization
+        return text
+
+    def _restore(self, model: Any, saved: Any) -> Any:
+        fields = vars(self.patch(model, saved_pattern(saved)).config)
+        fields.pop(BASE_KEY, None)  # `patch` took the checkpoint for its own base
+        fields.update({key: vars(saved)[key] for key in (BASE_KEY, LEFT_OUT_KEY) if key in vars(saved)})
+        return model
 
 
 def check_loaded(model: Any, report: dict[str, Any], path: Any) -> None:
@@ -38,15 +54,11 @@ def check_loaded(model: Any, report: dict[str, Any], path: Any) -> None:
         raise InputError(f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}")
 
 
-def _restore(model: Any, saved: Any) -> Any:
-    fields = vars(patch(model, saved_pattern(saved)).config)
-    fields.pop(BASE_KEY, None)  # `patch` took the checkpoint for its own base
-    fields.update({key: vars(saved)[key] for key in (BASE_KEY, LEFT_OUT_KEY) if key in vars(saved)})
-    return model
-
-
-def register(patched_config: Any, stock_config: Any) -> None:
-    for name, stock in stock_classes(stock_config.model_type).items():
-        getattr(transformers, name).register(patched_config, type(stock.__name__, (_Loader,), {"stock": stock}))
-    if tokenizer := transformers.TOKENIZER_MAPPING.get(stock_config, None):
-        transformers.TOKENIZER_MAPPING.register(patched_config, tokenizer)
+@functools.cache
+def register(patched_config: Any, patch: Callable[..., Any]) -> None:
+    if patched_config.has_own_code:
+        return
+    for name, stock in stock_classes(patched_config.stock_class).items():
+        getattr(transformers, name).register(patched_config, Loader(stock, patch), exist_ok=True)
+    if tokenizer := transformers.TOKENIZER_MAPPING.get(patched_config.stock_class, None):
+        transformers.TOKENIZER_MAPPING.register(patched_config, tokenizer, exist_ok=True)

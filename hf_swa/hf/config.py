@@ -5,18 +5,18 @@ import functools
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING
+from transformers.dynamic_module_utils import custom_object_save
 
-from ..errors import UnsupportedError
-from ..models.families import FAMILIES
+from ..errors import InputError, UnsupportedError
 from ..runtime.attention import IMPLEMENTATION
-from ..spec.pattern import Pattern, check_format
+from ..spec import formats
+from ..spec.pattern import Pattern
 from .architectures import as_auto, as_stock
-from .registration import MODEL_TYPE
+from .files import MODEL_TYPE
 
-FORMAT_VERSION = 1
 KEY = "hf_swa"
 BASE_KEY = "hf_swa_base"  # the Hub model that the checkpoint was made from, if it was
 LEFT_OUT_KEY = "hf_swa_left_out"  # the parts of that model that the checkpoint lacks, such as a vision tower
@@ -30,7 +30,7 @@ import hf_swa
 class Config(hf_swa.CheckpointConfig):
     pass
 '''
-# Auto classes stop at the unknown model type. A family's own class only warns about that, but stops at a field of
+# Auto classes stop at the unknown model type. A model's own class only warns about that, but stops at a field of
 # the wrong type, and quotes it.
 GUARDS = {
     "model_type": MODEL_TYPE,
@@ -42,9 +42,11 @@ GUARDS = {
 
 
 class PatchedConfig:
-    """Mixed into a family's config class. `model_type` stays stock, as weight conversion and PEFT depend on it."""
+    """Mixed into a stock config class. `model_type` stays stock, as weight conversion and PEFT depend on it."""
 
-    hf_swa: dict[str, Any]  # the pattern
+    hf_swa: dict[str, Any]  # the pattern; the text part of a multimodal config has none of its own
+    stock_class: ClassVar[Any]
+    has_own_code: ClassVar[bool]  # the model is remote code
 
     @property
     def _attn_implementation(self) -> str:
@@ -53,88 +55,102 @@ class PatchedConfig:
     @_attn_implementation.setter
     def _attn_implementation(self, value: Any) -> None:
         """Remembered for `unpatch`; a caller's choice never replaces the pattern."""
-        remembered = vars(self).get("_attn_implementation_internal")
-        self._attn_implementation_internal = remembered if value == IMPLEMENTATION else value
+        if value != IMPLEMENTATION:
+            self.stock_class._attn_implementation.fset(self, value)
+        vars(self).setdefault("_attn_implementation_internal", None)
 
     def to_json_string(self, use_diff: bool = True) -> str:
         data = json.loads(super().to_json_string(use_diff))  # type: ignore[misc]
         if KEY in data:
-            stock = {name: data[name] for name in GUARDS}
-            data |= {**GUARDS, KEY: {"format_version": FORMAT_VERSION, "pattern": data[KEY], "stock": stock}}
-            data["auto_map"] = AUTO_MAP
+            stock = {name: data[name] for name in [*GUARDS, *["auto_map"] * self.has_own_code] if name in data}
+            section = {"format_version": formats.CHECKPOINT.version, "pattern": data[KEY], "stock": stock}
+            data |= {**GUARDS, KEY: section, "auto_map": AUTO_MAP}
             if data.get("architectures"):
-                data["architectures"] = as_stock(data["architectures"], stock["model_type"])
+                data["architectures"] = as_stock(data["architectures"], self.stock_class)
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         Path(save_directory, STUB_FILE).write_text(STUB, encoding="utf-8")
+        if self.stock_class.is_remote_code():
+            custom_object_save(without_pattern(self), save_directory, config=self)  # type: ignore[arg-type]
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Reads a saved config too, as PEFT has it do when the base model is a patched checkpoint."""
         if config_dict.get("model_type") == MODEL_TYPE:
-            return from_saved(config_dict, **kwargs)
-        return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
+            config_dict = as_in_memory(config_dict, cls.stock_class)
+        result = super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
+        _make_patched(result[0] if isinstance(result, tuple) else result, cls.has_own_code)
+        return result
 
     def without_pattern(self) -> Any:
         return without_pattern(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (self.model_type,), vars(self)  # type: ignore[attr-defined]
+        return _blank, (self.stock_class, self.has_own_code), vars(self)
 
 
-def _blank(model_type: str) -> Any:
-    return object.__new__(patched_class(model_type))
+def _blank(stock: type, has_own_code: bool) -> Any:
+    return object.__new__(patched_class(stock, has_own_code))
 
 
 @functools.cache
-def patched_class(model_type: str) -> type:
-    from .auto import register  # noqa: PLC0415 - it needs patch(), which needs this module
-
-    stock = CONFIG_MAPPING[model_type]
-    # Keeping the stock __init__ keeps its checks of field types.
-    made = type(
-        f"Patched{stock.__name__}", (PatchedConfig, stock), {"__init__": stock.__init__, "__module__": __name__}
-    )
-    register(made, stock)
-    return made
+def patched_class(stock: Any, has_own_code: bool) -> Any:
+    # Keeping the stock __init__ keeps its checks of field types. Without `_auto_class`, a save does not copy this file.
+    fields = {"__init__": stock.__init__, "__module__": __name__, "_auto_class": None}
+    fields |= {"stock_class": stock, "has_own_code": has_own_code}
+    return type(f"Patched{stock.__name__}", (PatchedConfig, stock), fields)
 
 
-def with_pattern(config: Any, pattern: Pattern, origin: dict[str, Any] | None) -> Any:
+def _make_patched(config: Any, has_own_code: bool) -> None:
+    for each in (config, config.get_text_config()):
+        if not isinstance(each, PatchedConfig):
+            each.__class__ = patched_class(type(each), has_own_code)
+
+
+def with_pattern(config: Any, pattern: Pattern, origin: dict[str, Any] | None, has_own_code: bool) -> Any:
     """A patched copy. Models built from one config share it, so the original must not change."""
     config = copy.deepcopy(config)
     if origin and not origin["folder"] and not isinstance(config, PatchedConfig):
         setattr(config, BASE_KEY, {key: origin[key] for key in ("name", "revision")})
-    config.__class__ = patched_class(config.model_type)
+    _make_patched(config, has_own_code)
     setattr(config, KEY, pattern.to_dict())
     return config
 
 
 def without_pattern(config: Any) -> Any:
     config = copy.deepcopy(config)
-    config.__class__ = CONFIG_MAPPING[config.model_type]
-    delattr(config, KEY)
-    config.architectures = as_stock(config.architectures, config.model_type)
-    for key in (BASE_KEY, LEFT_OUT_KEY):
+    for each in (config, config.get_text_config()):
+        each.__class__ = getattr(each, "stock_class", type(each))
+    config.architectures = as_stock(config.architectures, type(config))
+    for key in (KEY, BASE_KEY, LEFT_OUT_KEY):
         vars(config).pop(key, None)
     return config
 
 
 def saved_pattern(config: Any) -> Pattern | None:
-    return Pattern.from_dict(config.hf_swa) if isinstance(config, PatchedConfig) else None
+    return Pattern.from_dict(config.hf_swa) if isinstance(config, PatchedConfig) and KEY in vars(config) else None
 
 
-def from_saved(data: dict[str, Any], **kwargs: Any) -> Any:
-    """The inverse of `to_json_string`, with the arguments and result of Transformers' `from_dict`."""
-    section = data.get(KEY)
-    check_format("checkpoint", section, FORMAT_VERSION, {"pattern", "stock"})
-    assert section is not None
-    pattern = Pattern.from_dict(section["pattern"])
-    data = {**data, **section["stock"], KEY: pattern.to_dict()}
-    data.pop("auto_map", None)
-    if data["model_type"] not in FAMILIES:
-        raise UnsupportedError(f"this hf_swa does not support the {data['model_type']!r} architecture; upgrade it")
-    data["architectures"] = as_auto(data.get("architectures"), data["model_type"])
-    return patched_class(data["model_type"]).from_dict(data, **kwargs)  # type: ignore[attr-defined]
+def stock_fields(data: dict[str, Any]) -> dict[str, Any]:
+    """What a saved config's guards stand in for."""
+    formats.CHECKPOINT.check(data.get(KEY), {"pattern", "stock"})
+    return data[KEY]["stock"]
+
+
+def class_of_saved(data: dict[str, Any]) -> Any:
+    stock = stock_fields(data)
+    if "auto_map" in stock:
+        raise InputError("this checkpoint has code of its own; load it with hf_swa.load(path, trust_remote_code=True)")
+    if stock["model_type"] not in CONFIG_MAPPING:
+        raise UnsupportedError(f"this Transformers does not know the {stock['model_type']!r} architecture; upgrade it")
+    return patched_class(CONFIG_MAPPING[stock["model_type"]], False)
+
+
+def as_in_memory(data: dict[str, Any], stock_class: type) -> dict[str, Any]:
+    """The inverse of `to_json_string`."""
+    fields = {name: value for name, value in data.items() if name not in ("auto_map", *GUARDS)} | stock_fields(data)
+    pattern = Pattern.from_dict(data[KEY]["pattern"])
+    return fields | {KEY: pattern.to_dict(), "architectures": as_auto(data.get("architectures"), stock_class)}

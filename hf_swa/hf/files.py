@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import InputError
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MODEL_TYPE = "needs_import_hf_swa"  # in a patched checkpoint's config
 CARD, TEMPLATES = "README.md", "additional_chat_templates"
 POINTER = "transformers_weights"  # a config key that names the weights file, or their index
 TOKENIZER_FILES = (

@@ -5,17 +5,21 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..errors import InputError, UnsupportedError
 from ..kernels.backends import check_backend
-from ..models.families import context_of, family_of, is_endless, kv_heads, native_windows, parents, transformers_models
+from ..models.exceptions import row_of
+from ..models.families import family_of
+from ..models.inspection import model_spec
+from ..models.parts import code_of, transformers_models
 from ..models.rotary import EXACT_FROM, exact_forward
+from ..models.spec import ModelSpec
 from ..runtime.attachment import ATTRIBUTE, Attachment, attachment_of, has_full_heads, specs_of
 from ..spec.pattern import DEFAULT_SINKS, Pattern, indices
-from . import adapters, hooks, overrides, saving
+from . import adapters, auto, hooks, overrides, saving
 from .config import with_pattern, without_pattern
 from .forward import base_forward, head_forward
+from .media import text_forward
 from .origin import origin_of
 
 STOCK_ANGLES = 4096  # below this position the model's own angles are good to 0.0003 radians, and are kept
@@ -23,19 +27,21 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def make_pattern(
-    config: Any,
+    spec: ModelSpec,
     window: Any,
     sinks: int | None = None,
     full_layers: Iterable[int] | None = None,
     full_heads: Mapping[int, Iterable[int]] | None = None,
 ) -> Pattern:
-    """The pattern that `patch`'s arguments describe for a model with this config."""
+    """The pattern that `patch`'s arguments describe for this model."""
+    spec = spec if isinstance(spec, ModelSpec) else model_spec(spec)
     heads: Any = {} if full_heads is None else full_heads
     pattern = Pattern(window, DEFAULT_SINKS if sinks is None else sinks, heads)
     layers = indices("full_layers", () if full_layers is None else full_layers)
-    whole = {layer: (*range(kv_heads(config)), *pattern.full_heads.get(layer, ())) for layer in layers}
+    counts = dict(enumerate(spec.kv_heads))
+    whole = {layer: (*range(counts.get(layer, 1)), *pattern.full_heads.get(layer, ())) for layer in layers}
     pattern = Pattern(pattern.window, pattern.sinks, {**pattern.full_heads, **whole})
-    pattern.resolve(native_windows(config), kv_heads(config))
+    spec.resolve(pattern)
     return pattern
 
 
@@ -59,59 +65,58 @@ def patch(
         full_layers: Layers that keep full attention.
         full_heads: For each layer, the KV heads that keep full attention.
     """
-    whole = _with_head(model)
-    models = transformers_models(whole)
+    models = transformers_models(model)
     top, base = models[0], models[-1]
-    config = base.config
+    config, spec = top.config, model_spec(top)
     family = family_of(top.config)
     if pattern is None:
         if window is None:
             raise InputError("patch needs a window, as in patch(model, window=4096), or a Pattern")
-        pattern = make_pattern(config, window, sinks, full_layers, full_heads)
+        pattern = make_pattern(spec, window, sinks, full_layers, full_heads)
     elif not isinstance(pattern, Pattern):
         raise InputError(f"pattern must be an hf_swa.Pattern, got {pattern!r}; give a window as window=...")
     elif any(value is not None for value in (window, sinks, full_layers, full_heads)):
         raise InputError("pass either a Pattern or window, sinks, full_layers and full_heads, not both")
-    layers = pattern.resolve(native_windows(config), kv_heads(config))
-    _check_structure(models, [layer for layer, groups in enumerate(layers) if groups])
-    if pattern.window // (1 + family.encoder) >= (context := context_of(config)):
+    layers = spec.resolve(pattern)
+    _check_structure(base, spec)
+    if pattern.window // (1 + spec.is_encoder) >= (context := spec.context):
         warnings.warn(
             f"the window of {pattern.window} tokens {'exceeds' if pattern.window > context else 'equals'} the model's "
             f"context of {context}, so it changes nothing within that context",
             stacklevel=2,
         )
-    elif all(map(pattern.leaves_alone, native_windows(config))):
+    elif all(map(pattern.leaves_alone, spec.native_windows)):
         warnings.warn(f"every layer already has a window of at most {pattern.window}, so nothing changes", stacklevel=2)
 
     previous = attachment_of(base)
     origin, backend = (previous.origin, previous.backend) if previous else (origin_of(top), "auto")
-    _replace_config(whole, config, with_pattern(config, pattern, origin))
+    _set_config(models, model, with_pattern(config, pattern, origin, top.is_remote_code()))
+    auto.register(type(top.config), patch)
     if family.rotary:
         rotary, unaffected = getattr(base, family.rotary), min(pattern.window + pattern.sinks, 2**62)
         vars(rotary)[EXACT_FROM] = max(unaffected, context if has_full_heads(layers) else STOCK_ANGLES)
         overrides.install(rotary, "forward", exact_forward)
         overrides.install(rotary, "_replicate_for_data_parallel", overrides.replicate)
     specs, context = specs_of(base, family, layers, pattern.sinks), context - family.first_position(config)
-    endless = is_endless(config, pattern)
+    endless = spec.is_endless(pattern)
     vars(base)[ATTRIBUTE] = Attachment(pattern, layers, specs, family, origin, endless, context, backend)
-    _wrap_methods(whole, models)
-    _mark_adapters(whole, top)
+    _wrap_methods(model, models, spec)
+    _mark_adapters(model, top)
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Restore the model's own attention, in place, and return it. An unpatched model is left as it is."""
     if get_pattern(model):
-        whole = _with_head(model)
-        models = transformers_models(whole)
+        models = transformers_models(model)
         base = models[-1]
         if name := vars(base).pop(ATTRIBUTE).family.rotary:
             del vars(getattr(base, name))[EXACT_FROM]
             overrides.remove_all(getattr(base, name))
-        _replace_config(whole, base.config, without_pattern(base.config))
+        _set_config(models, model, without_pattern(base.config))
         for each in models:
             overrides.remove_all(each)
-        _mark_adapters(whole, models[0])
+        _mark_adapters(model, models[0])
     return model
 
 
@@ -131,9 +136,9 @@ def set_backend(model: Model, name: str) -> Model:
     return model
 
 
-def _wrap_methods(whole: nn.Module, models: list[Any]) -> None:
+def _wrap_methods(whole: nn.Module, models: list[Any], spec: ModelSpec) -> None:
     top, base = models[0], models[-1]
-    overrides.install(base, "forward", base_forward)
+    overrides.install(base, "forward", text_forward if spec.media_inputs else base_forward)
     for each in models:
         overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
         overrides.install(each, "state_dict", adapters.state_dict)
@@ -147,7 +152,7 @@ def _wrap_methods(whole: nn.Module, models: list[Any]) -> None:
         overrides.install(top, "_get_candidate_generator", hooks.candidate_generator)
         overrides.install(top, "_update_model_kwargs_for_generation", hooks.between_steps)
         overrides.install(top, "create_masks_for_generate", hooks.prompt_mask)
-        if base.config.model_type == "phi3":
+        if row_of(top.config).drops_cache and not spec.rope_switch:
             overrides.install(top, "prepare_inputs_for_generation", hooks.keep_cache)
             for module in whole.modules():
                 if "base_model_prepare_inputs_for_generation" in vars(module):  # PEFT's own reference to it
@@ -156,38 +161,33 @@ def _wrap_methods(whole: nn.Module, models: list[Any]) -> None:
             overrides.install(top, name, hooks.refuse_continuous_batching)
 
 
-def _with_head(model: nn.Module) -> nn.Module:
-    """Given the base of a model with a head, that model: it would otherwise save a config without the pattern."""
-    if isinstance(model, PreTrainedModel) and model.base_model is model:
-        return next((parent for parent in parents(model) if vars(parent).get("config") is model.config), model)
-    return model
-
-
 def _mark_adapters(whole: nn.Module, top: Any) -> None:
     for module in whole.modules():
         if configs := adapters.configs_of(module):
             adapters.mark(configs, top)
 
 
-def _check_structure(models: list[Any], layers: list[int]) -> None:
-    base = models[-1]
-    if models[0].base_model is not base:
-        raise UnsupportedError(f"{type(models[0]).__name__} holds more than one model; patch each by itself")
-    stock = [
-        module
-        for module in base.modules()
-        if hasattr(module, "layer_idx")
-        and "Attention" in type(module).__name__
-        and type(module).forward.__module__.startswith("transformers.models.")
-    ]
-    if [module.layer_idx for module in stock] != layers or not layers:
+def _check_structure(base: Any, spec: ModelSpec) -> None:
+    """The spec describes the model that the config builds. This one may have been altered since."""
+    expected = [index for index, layer in enumerate(spec.layers) if layer.attends]
+    modules = spec.decoder_of(base).modules()
+    found = [module.layer_idx for module in modules if code_of(module) in spec.attention_code]
+    if spec.attention_code and found != expected:
         raise UnsupportedError(
-            f"the patch would not take effect: found {len(stock)} stock attention layers in {type(base).__name__}, "
-            f"expected {len(layers) or 'some'} numbered in order. Custom attention code is not supported"
+            f"the patch would not take effect: found {len(found)} of the attention layers that {type(base).__name__} "
+            f"builds, expected {len(expected)} numbered in order"
         )
+
+
+def _set_config(models: list[Any], whole: nn.Module, new: Any) -> None:
+    for old in [each.config for each in models]:  # two, if the base was patched by itself
+        _replace_config(whole, old, new)
 
 
 def _replace_config(model: nn.Module, old: Any, new: Any) -> None:
     for module in model.modules():
         if vars(module).get("config") is old:
             vars(module)["config"] = new
+    for name in old.sub_configs:
+        if (part := getattr(old, name, None)) is not None:
+            _replace_config(model, part, getattr(new, name))

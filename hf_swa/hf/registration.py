@@ -5,19 +5,19 @@ from typing import Any
 from transformers.configuration_utils import PreTrainedConfig
 from transformers.models.auto.configuration_auto import AutoConfig
 
-MODEL_TYPE = "needs_import_hf_swa"
+from .files import MODEL_TYPE
 
 
 class CheckpointConfig(PreTrainedConfig):
-    """Reads a patched checkpoint's config, and hands over to its family's. Saved stubs import it by this name."""
+    """Reads a patched checkpoint's config, and hands over to its architecture's. Saved stubs import it by this name."""
 
     model_type = MODEL_TYPE
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        from .config import from_saved
+        from .loading import read_config
 
-        return from_saved(config_dict, **kwargs)
+        return read_config(config_dict, **kwargs)
 
 
 AutoConfig.register(MODEL_TYPE, CheckpointConfig)

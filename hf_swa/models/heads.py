@@ -14,7 +14,7 @@ def lora_targets(twin: Any, calls: list[Seen], decoder: Any) -> tuple[tuple[str,
     """The shortest endings of names that pick out attention's projections, and whether those are transposed."""
     own = {module for call in calls for module in call.module.modules() if isinstance(module, nn.Linear | Conv1D)}
     names = {module: f".{name}" for name, module in twin.base_model.named_modules()}
-    others = "".join(f"{name}\n" for module, name in names.items() if module not in own)
+    others = "".join(f".{name}\n" for name, module in twin.named_modules() if module not in own)
 
     def shortest(name: str) -> str:
         words = name.split(".")[1:]
@@ -29,6 +29,8 @@ def lora_targets(twin: Any, calls: list[Seen], decoder: Any) -> tuple[tuple[str,
 def head_of(twin: Any, ids: Tensor) -> Head | None:
     """The base model's output is replaced by nothing, and the output layer's by a ramp of known values."""
     linear, base, seen = twin.get_output_embeddings(), twin.base_model, {}
+    if base is twin and twin.can_generate():
+        raise Unsupported("a head that does not call its base model")
     if linear is None or base is twin:
         return None
     ramp = torch.tensor([2.0**-14, 1, -3, 10, 30, 2.0**40])

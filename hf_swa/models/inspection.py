@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,15 +19,16 @@ from ..errors import UnsupportedError
 from .context import context_of
 from .exceptions import row_of
 from .heads import head_of, lora_targets
-from .parts import auto_class, is_encoder, stock_config, transformers_models
+from .parts import auto_class, code_of, is_encoder, stock_classes, stock_config, transformers_models
 from .positions import RotaryFinder
 from .probe import PassThrough, Run, Seen, Unsupported, run, same
-from .scores import check_scores, reach_of
+from .scores import check_scores, check_token_types, reach_of
 from .spec import LayerSpec, ModelSpec
-from .twin import build_twin
+from .twin import build_twin, bypass_mixers
 
 TOKENS = 5
 _SPARSE = {"indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
+_MEDIA = re.compile("pixel|image|video|audio|cross_attention").search
 _found: dict[tuple[Any, str], ModelSpec] = {}
 
 
@@ -77,8 +79,9 @@ def _class_of(top: Any, config: Any) -> Any:
     if top is not None:
         chosen = top if top.can_generate() else transformers_models(top)[-1]
         return next(kind for kind in type(chosen).__mro__ if not kind.__module__.startswith("torch."))  # as FSDP's is
-    for auto in [auto_class(config)] * (not is_encoder(config)) + [transformers.AutoModel]:
-        if kind := auto._model_mapping.get(type(config), None):
+    classes = stock_classes(type(config))
+    for name in [auto_class(config).__name__] * (not is_encoder(config)) + ["AutoModel"]:
+        if kind := classes.get(name):
             return kind
     raise Unsupported("a class that no Auto class builds")
 
@@ -129,41 +132,19 @@ def _describe(twin: Any) -> ModelSpec:
     ids = torch.tensor([[token for token in range(3, 64) if token not in special][:TOKENS]]) % text.vocab_size
     first, whole = _first_position(base, ids)
     path, decoder = _decoder(base, whole.calls)
-    reaches = [reach_of(call) for call in whole.calls]
-    if any(both_ways != is_encoder(text) for _, both_ways in reaches):
-        raise Unsupported("bidirectional attention" if not is_encoder(text) else "causal attention in an encoder")
-    for call in {(type(call.module), call.q.shape, call.k.shape, *call.options): call for call in whole.calls}.values():
-        check_scores(call)
-
-    cache = None if is_encoder(text) else PassThrough(config=twin.config)
-    is_recurrent = cache is not None and any(isinstance(x, LinearAttentionCacheLayerMixin) for x in cache.layers)
-    last = min(context, 2**22) - 1 - first
-    spread = torch.tensor([0, 1, 2, 23, 509, last // 3, last]).clamp(max=last)
-    finder = RotaryFinder(base, spread)
-    positions = torch.cat([spread, torch.arange(TOKENS)])[:, None] + first
-    if cache is not None:
-        cache.length = last * (not is_recurrent)  # shows a model that counts its cache instead of reading positions
-    apart = run(base, torch.cat([ids[0, :1].expand(len(spread)), ids[0]])[:, None], positions, cache=cache)
-    hidden = apart.hidden[: len(spread)]
-    has_table = not same(hidden, hidden[:1].expand_as(hidden))
-    if has_table and (is_recurrent or any(finder.outputs.values())) or is_encoder(text) and not has_table:
-        raise Unsupported("positions that are not a plain rotation of queries and keys")
-    rotaries = [None if has_table else finder.of(call) for call in apart.calls]
-    switches = {x["original_max_position_embeddings"] for x in _rope_settings(text) if x.get("rope_type") == "longrope"}
+    own = inspect.signature(decoder.forward).parameters
+    media = tuple(name for name in inspect.signature(base.forward).parameters if name not in own or _MEDIA(name))
+    windows = _windows(base, ids, whole, media)
+    is_recurrent = not is_encoder(text) and _is_recurrent(PassThrough(config=twin.config))
     if is_recurrent:
         _check_pieces(base, ids, whole)
-    else:
-        _check_apart(whole, apart, len(spread), has_same_angles=not switches)
-
-    layers = [LayerSpec()] * max(text.num_hidden_layers, whole.calls[-1].module.layer_idx + 1)
-    for call, (window, _), rotary in zip(whole.calls, reaches, rotaries, strict=True):
-        shapes = call.q.shape[1], call.k.shape[1], call.k.shape[3], call.v.shape[3]
-        cap, has_sink_logits = call.options.get("softcap") or None, call.options.get("s_aux") is not None
-        layer, owner = LayerSpec(window, *shapes, rotary, cap, has_sink_logits), _owner(call, whole.calls)
-        layers[call.module.layer_idx] = dataclasses.replace(layer, source=owner) if layers[owner] == layer else layer
-    own = inspect.signature(decoder.forward).parameters
+        bypass_mixers(twin)
+    switches = {x["original_max_position_embeddings"] for x in _rope_settings(text) if x.get("rope_type") == "longrope"}
+    has_table, rotaries, apart = _positions(base, ids, first, context, is_recurrent)
+    if not is_recurrent:
+        _check_apart(whole, apart, has_same_angles=not switches)
     return ModelSpec(
-        tuple(layers),
+        _layers(text.num_hidden_layers, whole.calls, windows, rotaries),
         context,
         *lora_targets(twin, whole.calls, decoder),
         head=head_of(twin, ids[:, :1]),
@@ -173,9 +154,60 @@ def _describe(twin: Any) -> ModelSpec:
         first_position=first,
         rope_switch=min(switches, default=None),
         decoder=path,
-        media_inputs=tuple(name for name in inspect.signature(base.forward).parameters if name not in own),
-        attention_classes=tuple(type(call.module).__name__ for call in whole.calls),
+        media_inputs=media,
+        attention_code=frozenset(code_of(call.module) for call in whole.calls),
     )
+
+
+def _windows(base: Any, ids: Tensor, whole: Run, media: tuple[str, ...]) -> list[int | None]:
+    """Each call's own window, once it is known to compute what we do."""
+    reaches, both_ways = [reach_of(call) for call in whole.calls], is_encoder(base.config)
+    if any(sees_ahead != both_ways for _, sees_ahead in reaches):
+        raise Unsupported("causal attention in an encoder" if both_ways else "bidirectional attention")
+    if types := {name: ids * 0 for name in media if name.endswith("token_type_ids")}:
+        typed = run(base, ids, None, torch.ones_like(ids), **types)
+        for calls in zip(whole.calls, typed.calls, strict=True):
+            check_token_types(*calls)
+    for call in {(type(call.module), call.q.shape, call.k.shape, *call.options): call for call in whole.calls}.values():
+        check_scores(call)
+    return [window for window, _ in reaches]
+
+
+def _is_recurrent(cache: PassThrough) -> bool:
+    kinds = {type(layer) for layer in cache.layers}
+    if any(
+        kind.__module__ != LinearAttentionCacheLayerMixin.__module__ or "Compressed" in kind.__name__ for kind in kinds
+    ):
+        raise Unsupported("a cache that holds more than keys, values and recurrent states")
+    return any(issubclass(kind, LinearAttentionCacheLayerMixin) for kind in kinds)
+
+
+def _positions(base: Any, ids: Tensor, first: int, context: int, is_recurrent: bool) -> tuple[bool, list[Any], Run]:
+    """Whether positions are learned, how each call rotates, and the run: one token at many positions, then `ids`."""
+    last = min(context, 2**22) - 1 - first
+    spread = torch.tensor([0, 1, 2, 23, 509, last // 3, last]).clamp(max=last)
+    finder, cache = RotaryFinder(base, spread), None
+    if not (is_recurrent or is_encoder(base.config)):
+        cache = PassThrough(config=base.config)
+        cache.length = last  # shows a model that counts its cache instead of reading position_ids
+    rows = torch.cat([ids[0, :1].expand(len(spread)), ids[0]])[:, None]
+    apart = run(base, rows, torch.cat([spread, torch.arange(TOKENS)])[:, None] + first, cache=cache)
+    hidden = apart.hidden[: len(spread)]
+    has_table = not same(hidden, hidden[:1].expand_as(hidden))
+    if has_table and (is_recurrent or any(finder.outputs.values())) or is_encoder(base.config) and not has_table:
+        raise Unsupported("positions that are neither learned nor a plain rotation of queries and keys")
+    return has_table, [None if has_table else finder.of(call) for call in apart.calls], apart
+
+
+def _layers(count: int, calls: list[Seen], windows: list[int | None], rotaries: list[Any]) -> tuple[LayerSpec, ...]:
+    numbers: list[Any] = [call.module.layer_idx for call in calls]
+    layers, owners = [LayerSpec()] * max(count, numbers[-1] + 1), {}  # type: ignore[var-annotated]
+    for number, (_, q, k, v, _, options), window, rotary in zip(numbers, calls, windows, rotaries, strict=True):
+        cap, has_sink_logits = options.get("softcap") or None, options.get("s_aux") is not None
+        layer = LayerSpec(window, q.shape[1], k.shape[1], k.shape[3], v.shape[3], rotary, cap, has_sink_logits)
+        owner = owners.setdefault((k.data_ptr(), v.data_ptr(), layer), number)
+        layers[number] = layer if owner == number else dataclasses.replace(layer, source=owner)
+    return tuple(layers)
 
 
 def _is_token(name: str, value: Any) -> bool:
@@ -203,19 +235,13 @@ def _decoder(base: Any, calls: list[Seen]) -> tuple[str, Any]:
     return [(path, each) for path, each in models if attending <= set(each.modules())][-1]
 
 
-def _owner(call: Seen, calls: list[Seen]) -> Any:
-    """The number of the first layer that had these keys and values."""
-    places = call.k.data_ptr(), call.v.data_ptr()
-    return next(each for each in calls if (each.k.data_ptr(), each.v.data_ptr()) == places).module.layer_idx
-
-
-def _check_apart(whole: Run, apart: Run, skip: int, has_same_angles: bool) -> None:
+def _check_apart(whole: Run, apart: Run, has_same_angles: bool) -> None:
     """Each token, alone at its position, must give what it gave in the text."""
-    if not same(apart.hidden[skip:].transpose(0, 1), whole.hidden):
+    if not same(apart.hidden[-TOKENS:].transpose(0, 1), whole.hidden):
         raise Unsupported("a state outside attention, or positions that ignore position_ids")
     for alone, within in zip(apart.calls, whole.calls, strict=True):
         pairs = list(zip(alone[1:4], within[1:4], strict=True))[0 if has_same_angles else 2 :]
-        if not all(same(one[skip:].transpose(0, 2), other) for one, other in pairs):
+        if not all(same(one[-TOKENS:].transpose(0, 2), other) for one, other in pairs):
             raise Unsupported("a state outside attention, or positions that ignore position_ids")
 
 

@@ -32,7 +32,7 @@ class RotaryFinder:
             if rotary.start + rotary.width <= x.shape[-1] and same(x, self._turned(x[:1], rotary)):
                 self.found += [rotary] * (rotary not in self.found)
                 return rotary
-        raise Unsupported("positions that are not a plain rotation of queries and keys")
+        raise Unsupported("positions that are neither learned nor a plain rotation of queries and keys")
 
     def _angles(self, path: str, buffer: str) -> Tensor:
         return self.positions[:, None, None] * getattr(self.modules[path], buffer).float()

@@ -69,14 +69,16 @@ AttentionInterface.register(UNMASKED, _record)
 AttentionMaskInterface.register(MASKED, _mask)
 
 
-def run(base: Any, ids: Tensor, positions: Tensor | None, mask: Tensor | None = None, cache: Any = None) -> Run:
+def run(
+    base: Any, ids: Tensor, positions: Tensor | None, mask: Tensor | None = None, cache: Any = None, **options: Any
+) -> Run:
     """With a `mask` the model builds its masks, as in stock use. Without one it builds none, as when patched."""
     base.config.get_text_config()._attn_implementation = UNMASKED if mask is None else MASKED
     calls: list[Seen] = []
-    options = {"position_ids": positions, "attention_mask": mask, "use_cache": False, "swa_plan": calls}
+    options |= {"position_ids": positions, "attention_mask": mask, "use_cache": False, "swa_plan": calls}
     if cache is not None:
         options["cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"] = cache
-    return Run(calls, base(input_ids=ids, return_dict=True, **options).last_hidden_state)
+    return Run(calls, base(input_ids=ids, return_dict=True, **options)[0])
 
 
 def same(first: Tensor, second: Tensor) -> bool:

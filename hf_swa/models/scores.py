@@ -46,6 +46,15 @@ def reach_of(call: Seen) -> tuple[int | None, bool]:
     return _reach(rule)
 
 
+def check_token_types(plain: Seen, typed: Seen) -> None:
+    """A multimodal model's processor gives types to a plain text too. They must leave its mask as it is."""
+    zero, index = torch.tensor(0), torch.arange(plain.q.shape[2])
+    rules = (getattr(call.mask, "rule", None) for call in (plain, typed))
+    masks = [rule(zero, zero, index[:, None], index[None]) for rule in rules if rule]
+    if len(masks) < 2 or (masks[0] != masks[1]).any():
+        raise Unsupported("bidirectional attention over the prompt")
+
+
 def check_scores(call: Seen) -> None:
     """Refuse a layer whose own eager attention is more than a softmax with a scale, a cap and sink logits."""
     for name, value in call.options.items():

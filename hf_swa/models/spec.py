@@ -36,7 +36,7 @@ class ModelSpec:
     rope_switch: int | None = None  # the length past which longrope takes its other frequencies
     decoder: str = ""  # the path of the text model in the base model
     media_inputs: tuple[str, ...] = ()  # the base model's arguments for images and sound
-    attention_classes: tuple[str, ...] = ()  # the name of the class that attends, in each layer that does
+    attention_code: frozenset[str] = frozenset()  # the names of the `forward` functions that attend
 
     @property
     def native_windows(self) -> list[int | None]:

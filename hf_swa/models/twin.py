@@ -84,19 +84,30 @@ def _fill(module: nn.Module, owner: Any, seed: int = 0) -> int:
     return seed
 
 
+def _is_mixer(module: nn.Module) -> bool:
+    """Whether it is a state-space or linear-attention layer."""
+    has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
+    return has_convolution and any(name.endswith("A_log") for name, _ in module.named_parameters())
+
+
 def _run_once_for_each_kind(twin: nn.Module) -> None:
-    """Experts and recurrent layers are slow. Each gives the output of the first of its kind, which alone runs."""
+    """Experts and mixers are slow. Each gives the output of the first of its kind, which alone runs."""
     outputs: dict[Any, Any] = {}
+
+    def keep(kind: Any, _module: Any, _arguments: Any, output: Any) -> None:
+        outputs[kind] = copy.deepcopy(output)
+
     for module in twin.modules():
-        is_mixer = any(isinstance(child, nn.Conv1d) for child in module.children()) and hasattr(module, "A_log")
-        if is_mixer or type(module).__name__.endswith("Experts"):
+        if _is_mixer(module) or type(module).__name__.endswith("Experts"):
             kind = type(module), *(weight.shape for weight in module.parameters())
             if kind in outputs:
                 module.forward = functools.partial(lambda kind, /, *_, **__: copy.deepcopy(outputs[kind]), kind)
             else:
                 outputs[kind] = None
-                module.register_forward_hook(functools.partial(_keep, outputs, kind))
+                module.register_forward_hook(functools.partial(keep, kind))
 
 
-def _keep(outputs: dict[Any, Any], kind: Any, _module: Any, _arguments: Any, output: Any) -> None:
-    outputs[kind] = copy.deepcopy(output)
+def bypass_mixers(twin: nn.Module) -> None:
+    """For runs of single tokens, each of which a mixer would pad to a whole chunk."""
+    for module in filter(_is_mixer, twin.modules()):
+        module.forward = lambda hidden_states, *_, **__: hidden_states

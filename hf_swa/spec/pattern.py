@@ -10,8 +10,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from ..errors import InputError
+from . import formats
 
-FORMAT_VERSION = 1
 DEFAULT_SINKS = 4
 MAX_PINS = 2048  # in one document
 NO_SOFTMAX = 0  # as a layer's own window: it has linear attention, and so no keys
@@ -138,11 +138,16 @@ class Pattern:
 
     def to_dict(self) -> dict[str, Any]:
         full = {str(layer): list(heads) for layer, heads in self.full_heads.items()}
-        return {"format_version": FORMAT_VERSION, "window": self.window, "sinks": self.sinks, "full_heads": full}
+        return {
+            "format_version": formats.PATTERN.version,
+            "window": self.window,
+            "sinks": self.sinks,
+            "full_heads": full,
+        }
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
-        check_format("pattern", data, FORMAT_VERSION, {"window", "sinks", "full_heads"})
+        formats.PATTERN.check(data, {"window", "sinks", "full_heads"})
         full = data["full_heads"]
         if isinstance(full, Mapping):
             full = {int(layer) if str(layer).isdecimal() else layer: heads for layer, heads in full.items()}
@@ -164,18 +169,3 @@ class Pattern:
         if not Path(path).is_file():
             raise InputError(f"there is no pattern file {path}")
         return cls.from_json(Path(path).read_bytes())
-
-
-def check_format(what: str, data: Any, version: int, keys: set[str]) -> None:
-    """Refuse stored data that this release would misread."""
-    if not isinstance(data, Mapping) or "format_version" not in data:
-        raise InputError(f"this is not an hf_swa {what}: it has no format_version")
-    if whole_number("format_version", data["format_version"], 1) > version:
-        raise InputError(
-            f"this {what} has format version {data['format_version']}, and this hf_swa reads up to {version}; "
-            "upgrade hf_swa"
-        )
-    if unknown := set(data) - keys - {"format_version"}:
-        raise InputError(f"unknown keys in the {what}: {', '.join(sorted(map(str, unknown)))}")
-    if missing := keys - set(data):
-        raise InputError(f"missing keys in the {what}: {', '.join(sorted(missing))}")
