@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, QualityError, RollbackError, UnsupportedError
 from .hf import lazy
+from .spec.layers import LayerSpec, RotarySpec
 from .spec.pattern import Pattern
 
 if TYPE_CHECKING:
@@ -20,14 +21,20 @@ if TYPE_CHECKING:
     from .hf.registration import CheckpointConfig
     from .hub.export import export
     from .hub.publishing import publish
+    from .models.exceptions import register_model
+    from .models.inspection import model_spec
+    from .models.spec import ModelSpec
 
 __version__ = "0.2.0"
 __all__ = [
     "CheckpointConfig",
     "InputError",
+    "LayerSpec",
+    "ModelSpec",
     "Pattern",
     "QualityError",
     "RollbackError",
+    "RotarySpec",
     "UnsupportedError",
     "WindowCache",
     "calibrate",
@@ -37,8 +44,10 @@ __all__ = [
     "get_pattern",
     "inspect",
     "load",
+    "model_spec",
     "patch",
     "publish",
+    "register_model",
     "report",
     "set_backend",
     "train",
@@ -47,6 +56,9 @@ __all__ = [
 # Imported on first use, as PyTorch takes seconds to load and `hf-swa --help` needs none of it.
 _MODULES = {
     "adapt.calibration": ("calibrate",),
+    "models.exceptions": ("register_model",),
+    "models.inspection": ("model_spec",),
+    "models.spec": ("ModelSpec",),
     "cache": ("WindowCache",),
     "hub.export": ("export",),
     "hf.loading": ("load",),

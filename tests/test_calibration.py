@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 import hf_swa
 from hf_swa.adapt.passes import gated_plan, unpatched_plan
 from hf_swa.data.sampling import sample_corpus, sample_documents
-from hf_swa.spec.budget import kv_bytes
+from hf_swa.planning.footprint import kv_shape
 
 from .models import DEVICE, HYBRID, close, pair, tiny, tiny_tokenizer, tokens
 
@@ -87,7 +87,7 @@ def test_a_memory_budget_holds_for_the_real_cache_and_is_used_up(budget, limit, 
         model, TOKENIZER, 16, kv_budget=budget, kv_length=250, data=text_file, calibration_steps=2
     )
     used = hf_swa.patch(model, pattern)(tokens(1, 250)).past_key_values.nbytes
-    assert used == kv_bytes(model.config, pattern, 250)
+    assert used == kv_shape(hf_swa.model_spec(model), model.config).allocated(pattern, 250)
     assert limit - 282 * 64 < used <= limit
 
 

@@ -56,7 +56,7 @@ def test_an_export_that_differs_is_not_written(saved_model, tmp_path, monkeypatc
     with pytest.raises(ValueError, match="already holds other files"):
         hf_swa.export(tmp_path / "a", out=tmp_path / "a")
     right = export.stock_config
-    monkeypatch.setattr(export, "stock_config", lambda config, _: right(config, hf_swa.Pattern(6, 0)))
+    monkeypatch.setattr(export, "stock_config", lambda source, _: right(source, hf_swa.Pattern(6, 0)))
     with pytest.raises(ValueError, match="logits differ"):
         hf_swa.export(tmp_path / "a", out=tmp_path / "b")
     assert not (tmp_path / "b").exists()

@@ -24,7 +24,7 @@ from hf_swa.evaluation.cost import cost
 from hf_swa.evaluation.reading import Reader
 from hf_swa.hub.source import ModelSource
 from hf_swa.planning import machine
-from hf_swa.planning.footprint import Footprint
+from hf_swa.planning.footprint import Footprint, kv_shape
 from hf_swa.planning.pieces import MODES
 from hf_swa.runtime.prefill import chunk_tokens
 from hf_swa.spec.budget import Budget
@@ -80,9 +80,9 @@ def test_qlora_evaluates_on_the_quantized_weights_and_says_so(loads, saved_model
 
 def step(model, length):
     ids, positions = tokens(1, length), torch.arange(length, device=DEVICE)[None]
-    objectives.self_distillation(model, None, ids, positions, positions % 4 == 0, positions > length - 30)[
-        "loss"
-    ].backward()
+    objectives.self_distillation(
+        model.lm_head, model, None, ids, positions, positions % 4 == 0, positions > length - 30
+    )["loss"].backward()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"])
@@ -125,10 +125,10 @@ def ask(reader, ids):
 
 
 def calibrate(model, window, mode):
-    budget = Budget(model.config, hf_swa.Pattern(window), "head", 0.25, None, None)
-    calibration.score_heads(
-        model, TOKENIZER, budget, calibration.choose_focus(budget, True), np.arange(5, 200), 1, 0, mode
-    )
+    spec = hf_swa.model_spec(model)
+    budget = Budget(kv_shape(spec, model.config), hf_swa.Pattern(window), "head", 0.25, None, None)
+    focus = calibration.choose_focus(spec, budget, True)
+    calibration.score_heads(model, spec, TOKENIZER, budget, focus, np.arange(5, 200), 1, 0, mode)
 
 
 SHAPES = [("llama", torch.bfloat16), ("gpt2", torch.float32), ("qwen3_moe", torch.float32)]

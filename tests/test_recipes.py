@@ -85,18 +85,21 @@ def test_losses_in_pieces_equal_whole_ones_and_never_hold_all_logits(monkeypatch
     weights = torch.nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad)
     for weight in weights:
         torch.nn.init.normal_(weight, std=0.05)
-    positions, every = torch.arange(100, device=DEVICE)[None], torch.arange(100, device=DEVICE)[None] < 99
-    teacher = tiny(vocab_size=4000, initializer_range=0.2)(ids).logits.detach().log_softmax(-1)[every]
+    positions = torch.arange(100, device=DEVICE)[None]
+    scored, retrieved = positions < 99, positions >= 60
+    teacher = tiny(vocab_size=4000, initializer_range=0.2)(ids).logits.detach().log_softmax(-1)
+
+    def divergence(rows):
+        return (teacher.exp() * (teacher - model(ids).logits.log_softmax(-1))).sum(-1)[rows].mean()
+
     whole = {
         objectives.next_token: lambda: model(ids, labels=ids).loss,
-        objectives.self_distillation: lambda: (
-            objectives.TEXT_WEIGHT
-            * ((teacher.exp() * (teacher - model(ids).logits.log_softmax(-1)[every])).sum(-1).mean())
-        ),
+        objectives.self_distillation: lambda: divergence(retrieved) + objectives.TEXT_WEIGHT * divergence(scored),
     }
+    assert divergence(retrieved) > 0.1
     for objective, expected in whole.items():
         with LargestTensor() as largest:
-            loss = objective(model, None, ids, positions, every, every & False)["loss"]
+            loss = objective(model.lm_head, model, None, ids, positions, scored, retrieved)["loss"]
             actual = gradients(weights, loss)
         assert largest.elements <= 64 * 4000  # the head's weights; the logits would be 100 x 4000
         close(loss, expected())

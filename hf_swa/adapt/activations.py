@@ -25,7 +25,7 @@ def activations(model: nn.Module, mode: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers if mode != "keep" else ():
             stack.enter_context(_wrapped(layer, _offloaded if mode == "offload" else _recomputed))
-            if mode == "offload":
+            if mode == "offload" and hasattr(layer, "mlp"):
                 stack.enter_context(_wrapped(layer.mlp, _in_pieces))
         yield
 
@@ -52,5 +52,10 @@ def _offloaded(forward: Callable[..., Any], /, hidden: Tensor, *args: Any, **kwa
         return _recomputed(forward, hidden, *args, **kwargs)
 
 
-def _in_pieces(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    return torch.cat([_recomputed(forward, piece.contiguous()) for piece in hidden.split(MLP_TOKENS, 1)], 1)
+def _in_pieces(forward: Callable[..., Any], /, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:  # which may have to be cut too
+        return forward(hidden, *args, **kwargs)
+    pieces = [_recomputed(forward, piece.contiguous()) for piece in hidden.split(MLP_TOKENS, -2)]
+    if isinstance(pieces[0], Tensor):
+        return torch.cat(pieces, -2)
+    return torch.cat([piece[0] for piece in pieces], -2), *pieces[0][1:]  # a router's scores, which no loss here uses

@@ -24,10 +24,12 @@ from ..data.retrieval import RetrievalSamples
 from ..data.sampling import corpus_size, sample_corpus
 from ..errors import InputError, UnsupportedError
 from ..hf.patching import patch, set_backend, unpatch
-from ..models.families import context_of, is_encoder, kv_heads, logits_of, native_windows, transformers_models
+from ..models.inspection import model_spec
+from ..models.parts import transformers_models
+from ..models.spec import ModelSpec
 from ..planning import machine
 from ..planning.effort import DEFAULT_EFFORT, effort_named
-from ..planning.footprint import Footprint
+from ..planning.footprint import Footprint, kv_shape
 from ..runtime.attachment import attachment_of
 from ..spec.budget import Budget, Scores
 from ..spec.pattern import DEFAULT_SINKS, Pattern, whole_number
@@ -47,9 +49,9 @@ class Focus(NamedTuple):
     invented: float  # the share of recurring words that the samples swap for invented ones
     weights: tuple[float, float, float]  # of the answers' hidden states, the answers' distribution, and the text's
 
-    def fitted(self, config: Any, start: Pattern) -> "Focus":
+    def fitted(self, spec: ModelSpec, start: Pattern) -> "Focus":
         scale = min(max(start.window // 512, 1), 4)
-        length = min(self.length * scale + start.sinks // 8 * 8, context_of(config))
+        length = min(self.length * scale + start.sinks // 8 * 8, spec.context)
         return self._replace(window=min(self.window * scale, start.window), length=length)
 
 
@@ -57,10 +59,10 @@ FOR_RETRIEVAL = Focus(48, 384, 0.0, (2.0, 1.0, 0.5))
 FOR_TEXT = Focus(96, 512, 0.5, (0.5, 0.5, 3.0))
 
 
-def choose_focus(budget: Budget, distills: bool = False) -> Focus:
+def choose_focus(spec: ModelSpec, budget: Budget, distills: bool = False) -> Focus:
     """Distillation restores retrieval from few heads, but hardly perplexity. So heads to spare go to ordinary text."""
     spare = distills and budget.count >= 0.2 * len(budget.choices)
-    return (FOR_TEXT if spare else FOR_RETRIEVAL).fitted(budget.config, budget.start)
+    return (FOR_TEXT if spare else FOR_RETRIEVAL).fitted(spec, budget.start)
 
 
 def calibrate(
@@ -92,34 +94,31 @@ def calibrate(
         scores: A file of scores from an earlier run, so that none is needed now.
         save_scores: Where to write the scores.
     """
-    top, start = transformers_models(model)[0], Pattern(window, sinks)
-    check_has_effect(top.config, start)
-    budget, unaffected = Budget(top.config, start, unit, full, kv_budget, kv_length), window + sinks
+    top, spec, start = transformers_models(model)[0], model_spec(model), Pattern(window, sinks)
+    check_has_effect(spec, start)
+    budget, unaffected = Budget(kv_shape(spec, top.config), start, unit, full, kv_budget, kv_length), window + sinks
     level = effort_named(effort)
     steps = level.calibration_steps if calibration_steps is None else calibration_steps
     steps = whole_number("calibration_steps", steps, 1)
-    if is_encoder(top.config) and scores is None:
+    if spec.is_encoder and scores is None:
         raise UnsupportedError("calibration needs a causal language model, not an encoder")
     if top.get_output_embeddings() is None and scores is None:
         raise InputError("calibration needs the model's language-model head; load it with AutoModelForCausalLM")
     if save_scores is not None and not Path(save_scores).parent.is_dir():
         raise InputError(f"cannot write {save_scores}: its folder does not exist")
-    found = None if scores is None else Scores.read(scores, top.config, unit)
+    found = None if scores is None else Scores.read(scores, budget.kv, unit)
     if found is None and (budget.needs_scores or save_scores is not None):
         corpus = None if data is None else read_corpus(Data(os.fspath(data), column), tokenizer, unaffected, 0, False)
         with _borrowed(model), _in_a_fast_dtype(top), machine.current(top.device):
-            focus, footprint, room = (
-                choose_focus(budget),
-                Footprint(top.config, top.dtype),
-                machine.free_memory(top.device),
-            )
+            focus, footprint = choose_focus(spec, budget), Footprint(top.config, top.dtype)
+            room = machine.free_memory(top.device)
             if corpus is None:
                 count, length = corpus_size(top.config, unaffected, level.documents)
                 corpus = sample_corpus(
                     top, tokenizer, count, length, seed, footprint.sampling_batch(count, length, room)
                 )
             mode = "keep" if footprint.calibration(focus.length, "keep") <= room else "recompute"
-            found = score_heads(top, tokenizer, budget, focus, prose(corpus.train, tokenizer), steps, seed, mode)
+            found = score_heads(top, spec, tokenizer, budget, focus, prose(corpus.train, tokenizer), steps, seed, mode)
     if found and save_scores is not None:
         Path(save_scores).write_text(json.dumps(found.to_dict()), encoding="utf-8")
     return budget.choose(found)
@@ -168,19 +167,19 @@ def _frozen(model: Any) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
-def check_has_effect(config: Any, pattern: Pattern) -> None:
-    if (context := context_of(config)) <= pattern.window + pattern.sinks:
+def check_has_effect(spec: ModelSpec, pattern: Pattern) -> None:
+    if (context := spec.context) <= pattern.window + pattern.sinks:
         raise InputError(
             f"the model takes at most {context} tokens, so a window of {pattern.window} with {pattern.sinks} sinks "
             "changes nothing; choose a smaller window"
         )
-    if all(map(pattern.leaves_alone, native_windows(config))):
+    if all(map(pattern.leaves_alone, spec.native_windows)):
         raise InputError(f"every layer already has a window of at most {pattern.window}; choose a smaller window")
 
 
-def reach(config: Any, pattern: Pattern) -> int:
+def reach(spec: ModelSpec, pattern: Pattern) -> int:
     """The longest distance that samples show the model."""
-    return min(max(32 * pattern.window, 4096), context_of(config))
+    return min(max(32 * pattern.window, 4096), spec.context)
 
 
 def _project(gates: Tensor, total: float) -> Tensor:
@@ -192,15 +191,15 @@ def _project(gates: Tensor, total: float) -> Tensor:
     return (gates - high).clamp(0, 1)
 
 
-def prepare(model: Any, tokenizer: Any, start: Pattern, focus: Focus, text: np.ndarray, seed: int) -> RetrievalSamples:
-    """Patch the model with the calibration's own window, and make samples for it."""
-    patch(model, window=focus.window, sinks=start.sinks)
-    return RetrievalSamples(
-        tokenizer, text, focus.length, focus.window, reach(model.config, start), seed, focus.invented
-    )
+def _gate_numbers(spec: ModelSpec, budget: Budget) -> Tensor:
+    """[layers, KV heads]: which of the budget's choices decides each head, or -1 where none does."""
+    numbers = torch.full((len(spec.layers), max(spec.kv_heads)), -1)
+    for number, (layer, heads) in enumerate(budget.choices):
+        numbers[layer, heads] = number
+    return numbers[[layer if source is None else source for layer, source in enumerate(spec.sources)]]
 
 
-def hidden_states(model: Any, sample: Sample, gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _hidden_states(model: Any, sample: Sample, gates: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The last hidden states with the gates and without the patch, then the sample's two masks."""
     base = model.base_model
     ids, positions = (torch.tensor([part], device=base.device) for part in sample[:2])
@@ -227,21 +226,30 @@ def _loss(focus: Focus, head: Any, student: Tensor, teacher: Tensor, scored: Ten
 @torch.inference_mode(False)
 @torch.enable_grad()
 def score_heads(
-    model: Any, tokenizer: Any, budget: Budget, focus: Focus, text: np.ndarray, steps: int, seed: int, mode: str
+    model: Any,
+    spec: ModelSpec,
+    tokenizer: Any,
+    budget: Budget,
+    focus: Focus,
+    text: np.ndarray,
+    steps: int,
+    seed: int,
+    mode: str,
 ) -> Scores:
     """Leaves the model patched. `mode` says what becomes of the activations."""
-    config, samples = model.config, prepare(model, tokenizer, budget.start, focus, text, seed)
-    gates = torch.ones(len(budget.layers), kv_heads(config) if budget.unit == "head" else 1, requires_grad=True)
+    head, longest = spec.logits_of(model), reach(spec, budget.start)
+    patch(model, window=focus.window, sinks=budget.start.sinks)
+    samples = RetrievalSamples(tokenizer, text, focus.length, focus.window, longest, seed, focus.invented)
+    gates, numbers = torch.ones(len(budget.choices), requires_grad=True), _gate_numbers(spec, budget)
     optimizer, history = torch.optim.Adam([gates], lr=LEARNING_RATE), []
 
     def spread(values: Tensor) -> Tensor:
-        whole = torch.ones(config.num_hidden_layers, kv_heads(config))
-        whole[budget.layers] = values
-        return whole
+        return torch.cat([values, torch.ones(1)])[numbers]
 
     for step in progress("Calibrating", "step", range(steps)):
         with _frozen(model), activations(model, mode):
-            loss = _loss(focus, logits_of(model), *hidden_states(model, samples[step], spread(gates)))
+            by_layer = [row[:heads] for row, heads in zip(spread(gates), spec.kv_heads, strict=True)]
+            loss = _loss(focus, head, *_hidden_states(model, samples[step], by_layer))
             (gradient,) = torch.autograd.grad(loss, gates)
         if not gradient.isfinite().all():
             raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")

@@ -9,16 +9,20 @@ from safetensors.torch import load_file
 
 from ..errors import InputError
 from ..hf.adapters import WEIGHTS_FILE
-from ..models.families import family_of
+from ..models.inspection import model_spec
 
 
 def add_adapter(model: Any, rank: int, targets: list[str] | None) -> Any:
-    family = family_of(model.config)
-    targets = targets or list(family.lora_targets)
-    names = [name for name, _ in model.base_model.named_modules()]
-    if unknown := [target for target in targets if not any(name.endswith(f".{target}") for name in names)]:
-        raise InputError(f"lora_targets: the model's layers have no module {', '.join(unknown)}")
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, fan_in_fan_out=family.transposed_weights)
+    """On the text decoder alone: the towers of a multimodal model would get no gradient."""
+    spec = model_spec(model)
+    if targets:
+        names = [name for name, _ in spec.decoder_of(model).named_modules(prefix=spec.decoder)]
+        found = {target: [name for name in names if name.endswith(f".{target}")] for target in targets}
+        if unknown := [target for target in targets if not found[target]]:
+            raise InputError(f"lora_targets: the model's layers have no module {', '.join(unknown)}")
+        targets = [name for target in targets for name in found[target]] if spec.decoder else targets
+    targets = targets or list(spec.lora_targets)
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, fan_in_fan_out=spec.transposed_weights)
     try:
         return get_peft_model(model, config)
     except ValueError as error:

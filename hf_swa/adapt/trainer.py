@@ -1,9 +1,9 @@
 """Training a LoRA adapter on a patched model with the Transformers Trainer, on one device or several."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..data.packing import PackedSamples
 from ..data.retrieval import RetrievalSamples
 from ..errors import UnsupportedError
 from ..hf import overrides
+from ..models.spec import ModelSpec
 from . import objectives
 from .activations import activations
 from .lora import add_adapter
@@ -95,7 +96,7 @@ def _arguments_for(device: torch.device, processes: int) -> Any:
     """In one process, `TrainingArguments` would take GPU 0 wherever the model is, and DataParallel over the rest."""
 
     class OnOneDevice(TrainingArguments):
-        @cached_property
+        @functools.cached_property
         def _setup_devices(self) -> torch.device:
             AcceleratorState._reset_state(reset_partial_state=True)
             self.distributed_state, self._n_gpu = PartialState(cpu=self.use_cpu), int(not self.use_cpu)
@@ -130,14 +131,14 @@ def make_trainer(model: Any, samples: Any, schedule: Schedule, folder: Path, dev
     return trainer
 
 
-def train_adapter(model: Any, sources: Sequence[Samples], schedule: Schedule, folder: Path) -> Path:
+def train_adapter(model: Any, spec: ModelSpec, sources: Sequence[Samples], schedule: Schedule, folder: Path) -> Path:
     """Returns the folder of the trained adapter. A run that `folder` holds is resumed."""
     set_seed(schedule.seed)
     if schedule.objective == "distill":
         _switch_dropout_off(model)  # student and teacher must see the same function
     adapted = add_adapter(model, schedule.lora_rank, schedule.lora_targets)
     loss = objectives.self_distillation if schedule.objective == "distill" else objectives.next_token
-    overrides.install(model, "forward", loss)
+    overrides.install(model, "forward", functools.partial(loss, spec.logits_of(model)))
     samples = _Turns(sources, schedule.steps * schedule.accumulation * schedule.processes)
     trainer, last = make_trainer(adapted, samples, schedule, folder, model.device), last_whole_checkpoint(folder)
     if steps_done(folder) < schedule.steps:

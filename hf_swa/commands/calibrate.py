@@ -18,7 +18,9 @@ def choose_pattern(job: Job) -> Pattern:
 
     def score() -> dict[str, Any]:
         work = job.training_text(), job.calibration_steps, job.options.seed, job.memory.calibration
-        return calibration.score_heads(job.load(), job.source.tokenizer, budget, focus, *work).to_dict()
+        return calibration.score_heads(
+            job.load(), job.source.spec, job.source.tokenizer, budget, focus, *work
+        ).to_dict()
 
     with job.processes.main_first():
         scores = job.output.stage("scores", score)

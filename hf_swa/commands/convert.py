@@ -36,7 +36,7 @@ def convert(
             return None
         save_checkpoint(job, pattern, adapter)
         saved = ModelSource(out)
-        results = measure(job, evaluation, [Variant("converted", saved, pattern)], training.settings)
+        results = measure(job, evaluation, [Variant("converted", saved, saved.pattern)], training.settings)
         write_report(job.output, results)
         card = model_card(pattern, results["model"], results, left_out=saved.left_out)
         job.output.write_once("README.md", card.encode())

@@ -1,6 +1,7 @@
 """`eval`: the same questions for the unpatched model and for each variant."""
 
 import functools
+import math
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -24,8 +25,9 @@ from ..hf.files import weights_digest
 from ..hf.patching import patch
 from ..hub.licence import licence_of
 from ..hub.source import ModelSource
-from ..models.families import contexts, has_rotary, is_endless, kv_heads, softmax_layers
+from ..models.context import contexts
 from ..planning import machine
+from ..planning.footprint import kv_shape
 from ..spec import formats
 from ..spec.pattern import Pattern
 from .calibrate import choose_pattern
@@ -132,7 +134,7 @@ class _Evaluator:
             "on_hub": base.on_hub,
             "revision": base.fingerprint() if base.on_hub else None,
             "license": licence_of(base.path),
-            **(_shape(self.job.source.config) if self.job.patches else {}),
+            **(_shape(self.job.source) if self.job.patches else {}),
             **dict(zip(("advertised_context", "trained_context"), contexts(config), strict=True)),
         }
 
@@ -151,13 +153,13 @@ class _Evaluator:
         return load
 
     def _side(self, key: str, side: Variant) -> dict[str, Any]:
-        job, reader, config = self.job, self._reader(side), side.source.config
+        job, reader, source = self.job, self._reader(side), side.source
 
         def stage(name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
             return job.output.stage(f"{key}-{name}", torch.no_grad()(lambda: compute(reader(), *arguments)))
 
-        takes_any = side.pattern and is_endless(config, side.pattern) and has_rotary(config)
-        limit = None if takes_any else side.source.context
+        takes_any = side.pattern and source.spec.is_endless(side.pattern) and source.outruns_context
+        limit = None if takes_any else source.context
         lengths = [length for length in self.spec.lengths if length <= (limit or length)]
         short = [SHORT_CONTEXT] * (lengths[0] > SHORT_CONTEXT)
         cells = [(task, length) for length in short + lengths for task in self.spec.tasks]
@@ -165,13 +167,14 @@ class _Evaluator:
             "name": side.name,
             "pattern": side.pattern and side.pattern.to_dict(),
             "limit": limit,
-            "shape": _shape(config) if side.pattern else None,
+            "shape": _shape(source) if side.pattern else None,
             "weights": weights_digest(side.source.folder()),
         }
+        asked = self.spec.samples, self.text, math.inf if source.outruns_context else source.context
         total = self.spec.samples * sum(length for _, length in cells)
         with progress(f"Needle grid, {side.name}", "token", total=total) as bar:
             for task, length in cells:
-                records = stage(f"{task}-{length}", self.spec.grid.measure, task, length, self.spec.samples, self.text)
+                records = stage(f"{task}-{length}", self.spec.grid.measure, task, length, *asked)
                 measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}
                 bar.update(self.spec.samples * length)
         pieces = self.base.tokenizer, self.text, self.spec.longest, job.unaffected, SEGMENTS
@@ -202,9 +205,9 @@ class _Evaluator:
         text = self.text[: job.options.stream_length or 2 * self.spec.longest]
 
         def points(curve: Variant) -> list[dict[str, float]]:
-            reader, config, context = self._reader(curve)(), curve.source.config, curve.source.context
-            limit = context * 5 // 4 if has_rotary(config) else context if reader.continues else self.spec.longest
-            endless = curve.pattern and is_endless(config, curve.pattern)
+            reader, source, context = self._reader(curve)(), curve.source, curve.source.context
+            limit = context * 5 // 4 if source.outruns_context else context if reader.continues else self.spec.longest
+            endless = curve.pattern and source.spec.is_endless(curve.pattern)
             return by_position(reader, self.base.tokenizer, text, None if endless else limit)
 
         return {
@@ -213,8 +216,9 @@ class _Evaluator:
         }
 
 
-def _shape(config: Any) -> dict[str, int]:
-    return {"layers": config.num_hidden_layers, "softmax_layers": softmax_layers(config), "kv_heads": kv_heads(config)}
+def _shape(source: ModelSource) -> dict[str, Any]:
+    spec, heads = source.spec, kv_shape(source.spec, source.config).heads
+    return {"layers": len(heads), "softmax_layers": spec.softmax_layers, "kv_heads": max(heads), "stored_heads": heads}
 
 
 def _with_distinct_names(variants: list[Variant]) -> list[Variant]:

@@ -5,12 +5,17 @@ from json import dumps
 from typing import Any
 
 from ..console import columns
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..hub.source import read_config
-from ..models.families import contexts, is_encoder, kv_heads, native_windows, rope_scaling, softmax_layers
-from ..spec.budget import Scores, kv_bytes, seen_bytes
-from ..spec.pattern import Layers, Pattern, Rule, own_layers, receptive_field
-from ..spec.sizes import size
+from ..models.context import contexts, rope_scaling
+from ..models.inspection import model_spec
+from ..models.parts import is_encoder
+from ..models.spec import ModelSpec
+from ..planning.footprint import kv_shape
+from ..spec.budget import Scores
+from ..spec.layers import own_groups
+from ..spec.pattern import Layers, Pattern, Rule, receptive_field
+from ..spec.sizes import KVShape, size
 from .options import Options
 from .patterns import asks_for_pattern, requested_pattern
 
@@ -29,36 +34,36 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     }
     if is_encoder(config):
         raise InputError("inspect describes causal language models, and this is an encoder")
-    pattern = None
-    if asks_for_pattern(given, config):
-        pattern, budget = requested_pattern(given, config, calibrates=False)
-        if budget:
-            pattern = budget.choose(Scores.read(given.scores, config, given.unit) if given.scores else None)
+    asks = asks_for_pattern(given, config)
     try:
-        windows = native_windows(config)
-    except InputError as error:
+        spec = model_spec(config)
+    except UnsupportedError as error:
+        if asks:
+            raise
         return facts | {"unsupported": str(error)}
-    length, heads = given.length or advertised or 0, kv_heads(config)
-    own = own_layers(windows, heads)
+    length, kv = given.length or advertised or 0, kv_shape(spec, config)
     facts |= {
-        "layers": softmax_layers(config),
-        "kv_heads": heads,
+        "layers": spec.softmax_layers,
+        "kv_heads": max(kv.heads),
+        "stored_heads": kv.heads,
         "length": length,
-        "before": _figures(config, own, length),
+        "before": _figures(spec, kv, own_groups(spec.layers), length),
     }
-    if pattern:
-        rule = Rule(pattern.window, pattern.sinks)
-        after = _figures(config, pattern.resolve(windows, heads), length)
-        facts |= {
-            "window": pattern.window,
-            "sinks": pattern.sinks,
-            "full_heads": pattern.num_full_heads,
-            "full_head_pairs": Rule(None).pairs(length),
-            "windowed_head_pairs": rule.pairs(length),
-            "after": after | {"allocated_kv_bytes": kv_bytes(config, pattern, length)},
-            "mask": _picture(pattern, length),
-        }
-    return facts
+    if not asks:
+        return facts
+    pattern, budget = requested_pattern(given, config, spec, calibrates=False)
+    if budget:
+        pattern = budget.choose(Scores.read(given.scores, kv, given.unit) if given.scores else None)
+    return facts | {
+        "window": pattern.window,
+        "sinks": pattern.sinks,
+        "full_heads": pattern.num_full_heads,
+        "full_head_pairs": Rule(None).pairs(length),
+        "windowed_head_pairs": Rule(pattern.window, pattern.sinks).pairs(length),
+        "after": _figures(spec, kv, spec.resolve(pattern), length)
+        | {"allocated_kv_bytes": kv.allocated(pattern, length)},
+        "mask": _picture(pattern, length),
+    }
 
 
 def run(json: bool, **arguments: Any) -> str:
@@ -66,11 +71,11 @@ def run(json: bool, **arguments: Any) -> str:
     return dumps(facts, indent=1) if json else _as_text(facts)
 
 
-def _figures(config: Any, layers: Layers, length: int) -> dict[str, Any]:
+def _figures(spec: ModelSpec, kv: KVShape, layers: Layers, length: int) -> dict[str, Any]:
     return {
         "pairs": sum(len(heads) * rule.pairs(length) for groups in layers for rule, heads in groups),
-        "receptive_field": receptive_field(layers),
-        "kv_bytes": seen_bytes(config, layers, length),
+        "receptive_field": None if spec.is_recurrent else receptive_field(tuple(filter(None, layers))),
+        "kv_bytes": kv.seen(layers, length),
     }
 
 
@@ -109,7 +114,7 @@ def _as_text(facts: dict[str, Any]) -> str:
     if "after" not in facts:
         return "\n\n".join([*parts, columns(rows), "Give --window to see what a pattern changes."])
     rows.insert(1, ["Attended pairs, one head", f"{facts['full_head_pairs']:,}", f"{facts['windowed_head_pairs']:,}"])
-    heads = f"{facts['full_heads']} of {facts['layers'] * facts['kv_heads']} KV heads full"
+    heads = f"{facts['full_heads']} of {sum(facts['stored_heads'])} KV heads full"
     legend = "The mask, with queries down and keys across. # is seen; . is seen only by full heads:"
     picture = "\n".join("  " + " ".join(row) for row in facts["mask"])
     title = f"Window {facts['window']:,}, {facts['sinks']} sinks, {heads}.\n{columns(rows)}"

@@ -23,15 +23,15 @@ from ..data.files import Data
 from ..data.questions import read_cases
 from ..data.sampling import corpus_size, sample_corpus
 from ..data.seen import Seen
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..hub.source import ModelSource
 from ..planning import machine
 from ..planning.effort import EFFORTS, Effort
 from ..planning.fitting import MemoryPlanner
-from ..planning.footprint import Footprint
+from ..planning.footprint import Footprint, stored_dtype
 from ..planning.forecast import forecast
 from ..planning.workload import Workload
-from ..spec.budget import Budget, Scores, stored_dtype
+from ..spec.budget import Budget, Scores
 from ..spec.pattern import Pattern
 from ..spec.sizes import size
 from . import format_1
@@ -62,17 +62,18 @@ class Job:
         self.variants = [read_variant(variant, self.source) for variant in options.variants or []]
         self.patches = command != "eval" or asks_for_pattern(options, self.source.config)
         if self.patches:
-            self.start, self.budget = requested_pattern(
-                options, self.source.config, command in ("convert", "calibrate")
-            )
-            calibration.check_has_effect(self.source.config, self.start)
+            calibrates = command in ("convert", "calibrate")
+            self.start, self.budget = requested_pattern(options, self.source.config, self.source.spec, calibrates)
+            calibration.check_has_effect(self.source.spec, self.start)
             self.unaffected = self.start.window + self.start.sinks
         else:  # here `start` only sets the scale of the lengths
             first = next((variant.pattern for variant in self.variants if variant.pattern), None)
             self.start, self.budget = first or Pattern(max(min(self.source.context, 8192) // 16, 1)), None
             self.unaffected = first.window + first.sinks if first else 0
         self.cases = read_cases(options.questions) if options.questions else []
-        self.given_scores = Scores.read(options.scores, self.source.config, options.unit) if options.scores else None
+        self.given_scores = (
+            Scores.read(options.scores, self.budget.kv, options.unit) if self.budget and options.scores else None
+        )
         usual = max(min(8 * self.start.window, 8192), 4 * self.start.window, 2 * self.unaffected, 256)
         self.train_length = options.train_length or min(usual, self.source.context)
         self.batch_size = options.batch_size or self.processes.count
@@ -82,17 +83,19 @@ class Job:
         self.dtype, self.effort = self.chosen["dtype"], Effort(*(self.chosen[name] for name in Effort._fields))
         self.calibration_steps = (options.calibration_steps or self.effort.calibration_steps) * bool(wanted)
         self.steps = (self.effort.steps if options.steps is None else options.steps) * (command in TRAINING)
+        if (self.steps or self.calibration_steps) and self.source.spec.head is None:
+            raise UnsupportedError(f"hf_swa cannot calibrate or train {self.source.name}: its head has an unknown form")
         self.data = None if options.data is None else self._read(options.data)
         self.identity = self._identity()
         self._weights: list[weakref.ref[torch.Tensor]] = []
 
     def _focus(self, budget: Budget) -> calibration.Focus:
         distills = self.command in TRAINING and self.options.objective == "distill" and self.options.steps != 0
-        return calibration.choose_focus(budget, distills)
+        return calibration.choose_focus(self.source.spec, budget, distills)
 
     def _chosen(self) -> dict[str, Any]:
         """A folder keeps those that it began with, on any machine and in any release."""
-        dtype = self.options.dtype or machine.choose_dtype(self.source.config.dtype, self.device)
+        dtype = self.options.dtype or machine.choose_dtype(stored_dtype(self.source.config), self.device)
         defaults = {"dtype": dtype, **EFFORTS[self.options.effort]._asdict()}
         if (previous := self.output.previous) is None:
             return defaults

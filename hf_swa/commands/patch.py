@@ -32,8 +32,7 @@ def save_checkpoint(job: Job, pattern: Pattern, adapter: Path | None = None) -> 
             generation, model.generation_config = model.generation_config, GenerationConfig()
             model.save_pretrained(staging)
             generation.to_json_file(staging / "generation_config.json")
-            job.source.tokenizer.save_pretrained(staging)
-            job.source.save_licence(staging)
+            job.source.save_beside_weights(staging)
             if len((seen := job.seen()).hashes):
                 (staging / SEEN).write_bytes(as_json(seen.to_dict()))
             return sorted(path.name for path in staging.iterdir())

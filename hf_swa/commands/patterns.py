@@ -7,7 +7,8 @@ from ..errors import InputError
 from ..hf.config import saved_pattern
 from ..hf.patching import make_pattern
 from ..hub.source import ModelSource
-from ..models.families import family_of, kv_heads, native_windows
+from ..models.spec import ModelSpec
+from ..planning.footprint import kv_shape
 from ..spec.budget import Budget
 from ..spec.pattern import Pattern
 from .options import Options
@@ -20,16 +21,17 @@ def asks_for_pattern(options: Options, config: Any) -> bool:
     return saved_pattern(config) is not None or any(getattr(options, name) is not None for name in names)
 
 
-def requested_pattern(options: Options, config: Any, calibrates: bool) -> tuple[Pattern, Budget | None]:
+def requested_pattern(
+    options: Options, config: Any, spec: ModelSpec, calibrates: bool
+) -> tuple[Pattern, Budget | None]:
     """The pattern before any calibration, and the budget that calibration is to fill."""
-    family_of(config)
     budget, own = [name for name in _BUDGET if getattr(options, name) is not None], saved_pattern(config)
     flags = budget + [name for name in ("window", "sinks", "full_layers") if getattr(options, name) is not None]
     if options.pattern is not None:
         if flags:
             raise InputError(f"a pattern already says what {' and '.join(flags)} would; give one or the other")
         pattern = options.pattern if isinstance(options.pattern, Pattern) else Pattern.read(options.pattern)
-        pattern.resolve(native_windows(config), kv_heads(config))
+        spec.resolve(pattern)
         return pattern, None
     if own and not flags:
         return own, None
@@ -42,7 +44,8 @@ def requested_pattern(options: Options, config: Any, calibrates: bool) -> tuple[
     start = make_pattern(config, window, sinks, options.full_layers)
     if options.full_layers is not None or not (calibrates or budget):
         return start, None
-    return start, Budget(config, start, options.unit, options.full, options.kv_budget, options.kv_length)
+    kv = kv_shape(spec, config)
+    return start, Budget(kv, start, options.unit, options.full, options.kv_budget, options.kv_length)
 
 
 class Variant(NamedTuple):
@@ -65,5 +68,5 @@ def read_variant(given: Any, source: ModelSource) -> Variant:
     else:
         other = ModelSource(given)
         return Variant(other.name, other, other.pattern)
-    pattern.resolve(native_windows(source.config), kv_heads(source.config))
+    source.spec.resolve(pattern)
     return Variant(name, source, pattern)

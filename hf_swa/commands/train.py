@@ -1,12 +1,12 @@
 """`train`: adapt the model to a pattern with LoRA."""
 
+import copy
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from ..adapt import calibration
 from ..adapt.lora import add_adapter
@@ -16,8 +16,8 @@ from ..data.retrieval import RetrievalSamples
 from ..errors import InputError
 from ..hf.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..hf.patching import patch
-from ..models.families import native_windows
-from ..spec.pattern import NO_SOFTMAX, Pattern
+from ..models.parts import auto_class
+from ..spec.pattern import Pattern
 from .calibrate import choose_pattern
 from .job import Job
 from .output import Location, written
@@ -29,22 +29,22 @@ class TrainSpec:
     """What to train on. Making it checks the options, and does no long work."""
 
     def __init__(self, job: Job) -> None:
-        self.job, options = job, job.options
+        self.job, options, config = job, job.options, job.source.config
         job.check_length("train_length", job.train_length)
         if job.batch_size % job.processes.count:
             raise InputError(f"batch_size {job.batch_size} does not divide among {job.processes.count} processes")
         if options.objective != "distill" and job.data is None:
             raise InputError(f"the {options.objective} objective needs data; give --data")
-        if options.lora_rank > (most := max(job.source.config.hidden_size, 256)):
+        if options.lora_rank > (most := max(config.get_text_config().hidden_size, 256)):
             raise InputError(f"lora_rank must be at most {most}, as no layer could use more; got {options.lora_rank}")
-        if getattr(job.source.config, "quantization_config", None):
+        if getattr(config, "quantization_config", None):
             raise InputError("an adapter cannot be merged exactly into quantized weights; give the unquantized model")
         if options.lora_targets:
             with torch.device("meta"):
                 add_adapter(
-                    AutoModelForCausalLM.from_config(job.source.config), options.lora_rank, options.lora_targets
+                    auto_class(config).from_config(copy.deepcopy(config)), options.lora_rank, options.lora_targets
                 )
-        packs = NO_SOFTMAX not in native_windows(job.source.config)
+        packs = not job.source.spec.is_recurrent  # whose state would run from one document into the next
         self.packed = job.data and PackedSamples(
             job.source.tokenizer, job.data.train, job.train_length, options.objective == "chat", options.seed, packs
         )
@@ -74,7 +74,7 @@ class TrainSpec:
         job, tokenizer = self.job, self.job.source.tokenizer
         sources: list[Any] = [self.packed] if self.packed else []
         if job.options.objective == "distill":
-            text, reach = job.training_text(), calibration.reach(job.source.config, job.start)
+            text, reach = job.training_text(), calibration.reach(job.source.spec, job.start)
             seed = job.options.seed + 1  # not calibration's samples
             sources.insert(0, RetrievalSamples(tokenizer, text, job.train_length, job.start.window, reach, seed))
         return sources
@@ -96,7 +96,7 @@ def train_lora(job: Job, spec: TrainSpec, pattern: Pattern) -> Path | None:
         activations=job.memory.training,
         **{name: getattr(job.options, name) for name in shared},
     )
-    trained = train_adapter(patch(job.load(), pattern), sources, schedule, job.output.training)
+    trained = train_adapter(patch(job.load(), pattern), job.source.spec, sources, schedule, job.output.training)
     adapter = job.output.path / "adapter"
     if job.processes.is_main:
         adapter.mkdir(exist_ok=True)

@@ -11,7 +11,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessor
 
 from ..console import progress
-from ..models.families import context_of
+from ..models.context import context_of
 from .corpus import Corpus, Document
 from .prompts import Frame, encode
 

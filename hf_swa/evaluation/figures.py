@@ -93,6 +93,8 @@ def head_map(side: Record) -> bytes:
     full = np.zeros((side["shape"]["kv_heads"], side["shape"]["layers"]))
     for layer, heads in side["pattern"]["full_heads"].items():
         full[heads, int(layer)] = 1
+    for layer, count in enumerate(side["shape"].get("stored_heads", ())):
+        full[count:, layer] = np.nan
     figure = Figure(figsize=(9.4, 0.9 + min(0.25 * len(full), 4)), layout="constrained")
     axes = figure.subplots()
     x, y = (np.arange(size + 1) - 0.5 for size in full.shape[::-1])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,10 +34,10 @@ class Grid:
         return length > 0 and all(self.questions(task, length, sample, [0]) for sample in range(4))
 
     def measure(
-        self, reader: Reader, task: str, length: int, samples: int, prose: Sequence[int]
+        self, reader: Reader, task: str, length: int, samples: int, prose: Sequence[int], limit: float = math.inf
     ) -> dict[str, list[dict[str, Any]]]:
         records: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
         for sample in range(samples):
-            for kind, record in score(reader, self.tokenizer, self.questions(task, length, sample, prose)):
+            for kind, record in score(reader, self.tokenizer, self.questions(task, length, sample, prose), limit):
                 records[kind].append({"task": task, "length": length, "sample": sample, **record})
         return records

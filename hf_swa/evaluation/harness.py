@@ -104,6 +104,7 @@ class Harness:
         has_prefix = self.tokenizer.bos_token_id is not None or self.tokenizer.eos_token_id is not None
         wrapped = _Wrapped(
             model,
+            backend="causal",
             tokenizer=self.tokenizer,
             max_length=max_length,
             batch_size=batch_size,

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..data.haystack import Question
-from ..models.families import context_of, has_rotary
 from .reading import Reader
 
 WORTH_A_CALL = 32  # fewer shared tokens are cheaper to read again
@@ -104,9 +103,10 @@ def _grade_as_written(question: Question, read: Read, tokenizer: Any, limit: flo
     )
 
 
-def score(reader: Reader, tokenizer: Any, questions: list[Question]) -> list[tuple[str, dict[str, Any]]]:
-    """(kind, record), in the questions' order."""
-    limit = math.inf if has_rotary(reader.model.config) else context_of(reader.model.config)
+def score(
+    reader: Reader, tokenizer: Any, questions: list[Question], limit: float = math.inf
+) -> list[tuple[str, dict[str, Any]]]:
+    """(kind, record), in the questions' order. The model can read at most `limit` tokens."""
     graded = {}
     for index, read in _answer_readers(reader, questions):
         graded[index] = _grade_as_written(questions[index], read, tokenizer, limit)

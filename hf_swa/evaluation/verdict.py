@@ -120,7 +120,7 @@ def _pattern(side: Record) -> str:
     if not (pattern := side["pattern"]):
         return "Full attention."
     full, shape = sum(map(len, pattern["full_heads"].values())), side["shape"]
-    heads = shape["softmax_layers"] * shape["kv_heads"]
+    heads = sum(shape.get("stored_heads", [shape["kv_heads"]] * shape["softmax_layers"]))
     return f"Window {pattern['window']}, {pattern['sinks']} sinks; {full} of {heads} KV heads keep full attention."
 
 

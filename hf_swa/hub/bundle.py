@@ -1,4 +1,4 @@
-"""The files of an upload. Weights, vocabularies, templates and licences go as they are, and the rest is made anew."""
+"""The files of an upload. Weights, vocabularies, templates, processors and licences go as they are; the rest is new."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from .licence import hub_licence_files, licence_files, licence_of
 from .repository import MARK
 from .safe_configs import FIELDS, safe_config
 from .safe_results import safe_results
+from .source import PROCESSOR_FILES
 
 NOT_ON_HUB = "this adapter's base model is not on the Hub; publish the merged checkpoint instead"
 
@@ -41,7 +42,9 @@ class Bundle:
         self.pattern: Pattern | None
         weights = self._read_adapter() if self.is_adapter else self._read_checkpoint()
         templates = [f"{TEMPLATES}/{path.name}" for path in (folder / TEMPLATES).glob("*.jinja")]
-        names = [name for name in (*weights, *TOKENIZER_FILES, *templates) if (folder / name).is_file()]
+        names = [
+            name for name in (*weights, *TOKENIZER_FILES, *PROCESSOR_FILES, *templates) if (folder / name).is_file()
+        ]
         self.files: dict[str, Path | bytes] = {**{name: folder / name for name in names}, **licence_files(folder)}
         self._add_configs()
         self.results = self._add_results(evaluated)

@@ -74,7 +74,7 @@ def model_card(
     results = results and safe_results(results)
     base = results["model"] if results and (results["model"]["on_hub"] or not base["on_hub"]) else base
     name = base["name"] if base["on_hub"] else LOCAL_MODEL
-    generates = head.endswith(("CausalLM", "LMHeadModel"))
+    generates = head.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration"))
     metadata = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation" if generates else None,
@@ -93,7 +93,7 @@ def model_card(
         left_out=left_out,
         pattern=pattern,
         path=PLACEHOLDER,
-        auto=generates and not is_adapter,
+        auto=generates and not is_adapter and not head.endswith("ConditionalGeneration"),
         results=results,
         verdict=results and summary.verdict(results),
         tables=results and summary.tables(results),

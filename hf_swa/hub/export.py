@@ -4,12 +4,14 @@ import gc
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import CONFIG_MAPPING
+from huggingface_hub.errors import StrictDataclassError
+from transformers import LlamaConfig, MinistralConfig, MistralConfig
 
 from ..errors import InputError, UnsupportedError
 from ..evaluation.reading import Reader
@@ -17,12 +19,15 @@ from ..hf.config import without_pattern
 from ..hf.files import CONFIG, weight_files
 from ..hf.patching import patch
 from ..hf.saving import staged
-from ..models.families import family_of, kv_heads, native_windows
+from ..models.inspection import find_spec
+from ..models.spec import ModelSpec
 from ..planning import machine
-from ..spec.pattern import Pattern
+from ..spec.pattern import NO_SOFTMAX, Pattern
 from .source import ModelSource
 
 COMPARED, TOLERANCE = 32, 1e-3  # positions, and the largest difference as a share of the largest logit
+# These have no window by layer, and another architecture that has one takes their weights.
+STAND_INS = dict.fromkeys((LlamaConfig, MistralConfig), (MinistralConfig, "MinistralForCausalLM"))
 SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x"
 
 
@@ -33,7 +38,7 @@ def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device
         raise InputError(f"{source.path} holds no hf_swa pattern, so it is a stock checkpoint already")
     if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".hf-swa") for p in folder.iterdir())):
         raise InputError(f"{folder} already holds other files; choose a new or empty folder")
-    config, where = stock_config(source.config, source.pattern), machine.Processes(device).device
+    config, where = stock_config(source, source.pattern), machine.Processes(device).device
     files = Path(snapshot_download(source.path, revision=source.revision) if source.on_hub else source.path)
     names = weight_files(files) + [name for name in ("generation_config.json",) if (files / name).exists()]
     is_new = not folder.exists()
@@ -42,9 +47,7 @@ def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device
             for name in names:
                 shutil.copyfile(files / name, staging / name)
             (staging / CONFIG).write_text(config.to_json_string(), encoding="utf-8")
-            if source.tokenizer is not None:
-                source.tokenizer.save_pretrained(staging)
-            source.save_licence(staging)
+            source.save_beside_weights(staging)
             return {"architecture": config.architectures[0], **_compare(source, staging, where)}
     except BaseException:
         if is_new and folder.is_dir() and not any(folder.iterdir()):
@@ -52,45 +55,62 @@ def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device
         raise
 
 
-def stock_config(patched: Any, pattern: Pattern) -> Any:
+def stock_config(source: ModelSource, pattern: Pattern) -> Any:
     """A config under which stock Transformers gives each layer the pattern's window."""
-    config = without_pattern(patched)
-    kind, family = config.model_type, family_of(config)
-    target = "ministral" if kind in ("llama", "mistral") else kind
-    if (target == kind and not family.native_window) or kind == "gemma3_text":  # whose rotary follows the layer's type
-        raise UnsupportedError(f"no stock architecture computes {kind} with a window, so no pattern can be exported")
-    if kind == "llama" and (config.attention_bias or config.mlp_bias):
-        raise UnsupportedError("this Llama has biases and Ministral has none, so no pattern can be exported")
-    own, by_layer = native_windows(config), family.layer_types or target != kind
-    heads = "--unit layer" if by_layer else "--full 0"
-    layers = pattern.resolve(own, kv_heads(config))
-    windows = [groups[0].rule.window for groups in layers]
+    config, spec = without_pattern(source.config), source.spec
+    kind, layers = config.model_type, spec.resolve(pattern)
+    if type(config) in STAND_INS and any(getattr(config, name, False) for name in ("attention_bias", "mlp_bias")):
+        raise UnsupportedError("this model has biases and Ministral has none, so no pattern can be exported")
     # A stock model has one width of window, which the layers that have their own must share.
-    native = next((window for window in own if window), None)
-    width = pattern.window
+    width, native = pattern.window, next((window for window in spec.native_windows if window), None)
+    everywhere: list[int | None] = [width if layer.attends else NO_SOFTMAX for layer in spec.layers]
+    if not _with_windows(config, spec, everywhere):
+        raise UnsupportedError(f"no stock architecture computes {kind} with a window, so no pattern can be exported")
+    first = everywhere.index(width)
+    by_layer = _with_windows(config, spec, [*everywhere[:first], None, *everywhere[first + 1 :]]) is not None
+    windows = [groups[0].rule.window if groups else NO_SOFTMAX for groups in layers]
+    used = set(windows) - {NO_SOFTMAX}
     reasons = {
         "it has sink tokens": any(rule.sinks for groups in layers for rule, _ in groups),
         "it mixes full and windowed heads in a layer": any(len(groups) > 1 for groups in layers),
-        f"its layers have windows of {pattern.window} and of {native}": not set(windows) <= {width, None},
-        f"{kind} cannot mix full and windowed layers": not by_layer and len(set(windows)) > 1,
+        f"its layers have windows of {width} and of {native}": not used <= {width, None},
+        f"{kind} cannot mix full and windowed layers": not by_layer and len(used) > 1,
     }
-    if found := [reason for reason, holds in reasons.items() if holds]:
-        heads, width = "--full 0" if native and native > width else heads, min(width, native or width)
-        raise UnsupportedError(
-            f"no stock architecture computes this pattern: {'; '.join(found)}. For a model that can be exported, run "
-            f"`hf-swa convert MODEL --window {width} --sinks 0 {heads} --out DIR`"
-        )
-    data = json.loads(config.to_json_string(use_diff=False)) | {"model_type": target, "sliding_window": width}
-    if by_layer:
-        data["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
-    if "use_sliding_window" in data:
-        data["use_sliding_window"] = True
-    if "max_window_layers" in data:
-        data["max_window_layers"] = next((layer for layer, window in enumerate(windows) if window), len(windows))
-    if target != kind:
-        data |= {"architectures": ["MinistralForCausalLM"], "head_dim": config.head_dim}
+    found = [reason for reason, holds in reasons.items() if holds]
+    if not found and (stock := _with_windows(config, spec, windows)):
+        return stock
+    heads = "--unit layer" if found and by_layer and not (native and native > width) else "--full 0"
+    raise UnsupportedError(
+        f"no stock architecture computes this pattern: {'; '.join(found) or 'those layers cannot be full'}. For a model "
+        f"that can be exported, run `hf-swa convert MODEL --window {min(width, native or width)} --sinks 0 {heads} "
+        "--out DIR`"
+    )
+
+
+def _with_windows(config: Any, spec: ModelSpec, windows: list[int | None]) -> Any:
+    """Asks for these windows in every way that configs have. None unless inspection finds them, and no other change."""
+    data, kind = json.loads(config.to_json_string(use_diff=False)), type(config)
+    text = data.get("text_config") or data
+    if kind in STAND_INS:
+        kind, name = STAND_INS[kind]
+        data |= {"model_type": kind.model_type, "architectures": [name], "layer_types": windows}
+    text["sliding_window"] = next((window for window in windows if window), None)
+    if text.get("layer_types"):
+        text["layer_types"] = [
+            own if window == NO_SOFTMAX else "sliding_attention" if window else "full_attention"
+            for own, window in zip(text["layer_types"], windows, strict=False)
+        ]
+    if "use_sliding_window" in text:
+        text["use_sliding_window"] = True
+    if "max_window_layers" in text:
+        text["max_window_layers"] = next((layer for layer, window in enumerate(windows) if window), len(windows))
     data.pop("_name_or_path", None)
-    return CONFIG_MAPPING[target].from_dict(data)
+    try:
+        stock = kind.from_dict(data)
+    except (ValueError, KeyError, StrictDataclassError):
+        return None
+    wanted = tuple(replace(layer, window=window) for layer, window in zip(spec.layers, windows, strict=True))
+    return stock if (found := find_spec(stock)) and found.layers == wanted else None
 
 
 def _compare(source: ModelSource, folder: Path, device: torch.device) -> dict[str, Any]:
@@ -101,7 +121,9 @@ def _compare(source: ModelSource, folder: Path, device: torch.device) -> dict[st
         raise UnsupportedError("the exported model would tokenize text differently, so nothing was written")
     window = source.pattern.window
     length = window + min(window, 512) + COMPARED
-    ids = torch.randint(source.config.vocab_size, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+    ids = torch.randint(
+        source.config.get_text_config().vocab_size, (length,), generator=torch.Generator().manual_seed(0)
+    ).tolist()
     expected = Reader(patch(source.load(device, torch.float32), source.pattern)).read(ids, COMPARED)
     gc.collect()
     stock = exported.load(device, torch.float32)

@@ -14,12 +14,13 @@ from ..evaluation.report import PICTURES
 from ..hf import adapters
 from ..hf.config import KEY, STUB_FILE
 from ..hf.files import CARD, CONFIG, TOKENIZER_FILES, is_licence_file, is_template_file, is_weight_file, read_json
+from .source import PROCESSOR_FILES
 
 MARK = "hf_swa_upload"  # in the config of a stock checkpoint or adapter, which has no pattern to know it by
 # Left by an earlier upload, these would be loaded with the new files, or describe them wrongly.
 OURS = (
     *(CONFIG, STUB_FILE, "generation_config.json", adapters.CONFIG_FILE, adapters.WEIGHTS_FILE, *TOKENIZER_FILES),
-    *("pattern.json", "scores.json", "results.json", "report.html", *PICTURES),
+    *("pattern.json", "scores.json", "results.json", "report.html", *PICTURES, *PROCESSOR_FILES),
 )
 _is_any_weights = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack)").fullmatch
 

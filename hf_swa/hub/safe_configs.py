@@ -14,6 +14,7 @@ from ..hf.files import CONFIG
 MODEL_FIELDS = (
     *(KEY, BASE_KEY, LEFT_OUT_KEY, "model_type", "auto_map", "torch_dtype", "quantization_config"),
     *("rope_scaling", "rope_parameters", "layer_types", "hidden_act", "position_embedding_type", "tokenizer_class"),
+    "per_layer_config",
 )
 TOKENIZER_FIELDS = (
     *("tokenizer_class", "processor_class", "backend", "errors", "added_tokens_decoder", "model_input_names"),
@@ -35,9 +36,12 @@ def _declared(cls: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(cls)}
 
 
+def _config_class(data: Json) -> Any:
+    return CONFIG_MAPPING[data[KEY]["stock"]["model_type"] if KEY in data else data["model_type"]]
+
+
 def _model(data: Json) -> set[str]:
-    kind = data[KEY]["stock"]["model_type"] if KEY in data else data["model_type"]
-    return {*MODEL_FIELDS, *_declared(CONFIG_MAPPING[kind])}
+    return {*MODEL_FIELDS, *_declared(_config_class(data))}
 
 
 def _tokenizer(data: Json) -> set[str]:
@@ -61,5 +65,14 @@ FIELDS: dict[str, Callable[[Json], set[str]]] = {
 
 def safe_config(name: str, data: Json) -> Json:
     """The known fields of the config file `name`, and any others that hold a single number."""
-    known = FIELDS[name](data)
-    return {key: value for key, value in data.items() if key in known or isinstance(value, int | float | None)}
+    return _only(data, FIELDS[name](data), _config_class(data).sub_configs if name == CONFIG else {})
+
+
+def _only(data: Json, known: set[str], parts: dict[str, Any]) -> Json:
+    """`parts` has the classes of the configs within this one, such as a text decoder's and a vision tower's."""
+    safe = {key: value for key, value in data.items() if key in known or isinstance(value, int | float | None)}
+    for key, kind in parts.items():
+        if isinstance(part := data.get(key), dict):
+            kind = kind if dataclasses.is_dataclass(kind) else _config_class(part)
+            safe[key] = _only(part, {*MODEL_FIELDS, *_declared(kind)}, kind.sub_configs)
+    return safe

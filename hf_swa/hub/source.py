@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
 )
@@ -25,11 +23,15 @@ from ..hf.bars import no_bars_in_a_log
 from ..hf.config import LEFT_OUT_KEY, saved_pattern
 from ..hf.files import TOKENIZER_FILES, stored_weights
 from ..hf.patching import unpatch
-from ..models.families import FAMILIES, attention_softcap, context_of, is_encoder
+from ..models.context import context_of
+from ..models.inspection import find_spec, model_spec
+from ..models.parts import auto_class, is_encoder
+from ..models.spec import ModelSpec
 from .licence import hub_licence_files, licence_files
 
-# Parts of a checkpoint that its causal language model does not load, by a word in their weights' names.
-PARTS = {"visual": "vision tower", "mtp": "multi-token prediction head"}
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# Parts of a checkpoint that Transformers does not load, by a word in their weights' names.
+PARTS = {"mtp": "multi-token prediction head"}
 
 
 def _read(auto: Any, what: str, path: str, **options: Any) -> Any:
@@ -47,15 +49,7 @@ def read_config(path: str, revision: str | None = None) -> Any:
         raise InputError(f"{path} holds only an adapter; give the merged checkpoint")
     if path.startswith(("/", ".")) and not Path(path).exists():
         raise InputError(f"there is no folder {path}")
-    config = _read(AutoConfig, "the model", path, revision=revision)
-    text, causal = config.get_text_config(), MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    # Of some checkpoints that also read images, AutoModelForCausalLM loads the text model alone.
-    if text.model_type not in FAMILIES or getattr(causal, "config_class", None) is not type(text):
-        return config
-    for name in ("quantization_config", "dtype"):  # stated once, for the whole checkpoint
-        if getattr(text, name, None) is None and getattr(config, name, None) is not None:
-            setattr(text, name, getattr(config, name))
-    return text
+    return _read(AutoConfig, "the model", path, revision=revision)
 
 
 class ModelSource:
@@ -77,9 +71,21 @@ class ModelSource:
         if self.config.is_encoder_decoder or is_encoder(self.config):
             raise InputError(f"{self.name} is not a causal language model, which the commands need")
         self.context, self.pattern = context_of(self.config), saved_pattern(self.config)
+        self.known_spec = find_spec(self.config)  # None for a model that can be evaluated, but not patched
+        self.is_multimodal = self.config.get_text_config() is not self.config
         self.tokenizer = self._read_tokenizer()
         if needs_tokenizer and self.tokenizer is None:
             raise InputError(f"{self.path} has no tokenizer files; save the tokenizer there too")
+
+    @property
+    def spec(self) -> ModelSpec:
+        """Raises an UnsupportedError that names the feature, if the model cannot be patched."""
+        return self.known_spec or model_spec(self.config)
+
+    @property
+    def outruns_context(self) -> bool:
+        """Whether it computes anything at all past its context, as a table of positions cannot."""
+        return self.known_spec is not None and not self.known_spec.has_position_table
 
     def _read_tokenizer(self) -> Any:
         """None if there is none. Without its files, Transformers makes an empty one, or asks for sentencepiece."""
@@ -97,8 +103,6 @@ class ModelSource:
             return None
         if tokenizer.vocab_size > (most := self.config.get_text_config().vocab_size):
             raise InputError(f"the tokenizer of {self.path} has more tokens than the model's {most}")
-        tokenizer._processor_class = None  # or AutoProcessor looks for an image processor beside the text model
-        tokenizer.init_kwargs.pop("processor_class", None)
         return tokenizer
 
     def folder(self) -> Path:
@@ -120,13 +124,13 @@ class ModelSource:
     def load(self, device: torch.device, dtype: torch.dtype | str, in_4bit: bool = False) -> Any:
         """A fresh, unpatched copy."""
         options = {"dtype": dtype, "device_map": device, "revision": self.revision}
-        if attention_softcap(self.config):
+        if self.known_spec and self.spec.has_softcap:
             options["attn_implementation"] = "eager"  # Transformers' default would leave the soft-capping out
         if in_4bit:
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, bnb_4bit_quant_storage=dtype
             )
-        model, report = _read(AutoModelForCausalLM, "the weights of", self.path, output_loading_info=True, **options)
+        model, report = _read(auto_class(self.config), "the weights of", self.path, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"{self.path} lacks {len(missing)} weights of a causal language model, such as {missing[0]}"
@@ -148,13 +152,23 @@ class ModelSource:
         self.left_out = [part for word, part in PARTS.items() if word in words]
         if self.left_out:
             parts = " and ".join(self.left_out)
-            warnings.warn(
-                f"only the text model of {self.name} is used; a checkpoint made from it lacks its {parts}", stacklevel=1
-            )
+            warnings.warn(f"a checkpoint made from {self.name} lacks its {parts}, which is not loaded", stacklevel=1)
         return self.left_out
 
-    def save_licence(self, folder: Path) -> None:
+    def save_beside_weights(self, folder: Path) -> None:
+        """The tokenizer, the licence, and what prepares a multimodal model's images and sound."""
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
         found = licence_files(self.folder())
+        for name in PROCESSOR_FILES if self.is_multimodal else ():
+            if path := cached_file(
+                self.path,
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            ):
+                found[name] = Path(path)
         with contextlib.suppress(Exception):  # without a network; `publish` then fetches them
             found |= hub_licence_files(self.path, self.revision, found) if self.on_hub else {}
         for name, path in found.items():

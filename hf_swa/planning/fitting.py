@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import InputError
-from ..models.families import context_of
+from ..models.context import context_of
 from ..runtime.prefill import chunk_tokens
 from ..spec.sizes import size
 from . import machine

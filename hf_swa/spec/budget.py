@@ -2,19 +2,17 @@
 
 import bisect
 import json
+import math
 import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
-
-import torch
+from typing import Any, NamedTuple, Self
 
 from ..errors import InputError
-from ..models.families import head_width, kv_heads, native_windows, softmax_layers
 from . import formats
-from .pattern import Layers, Pattern, own_layers, share, whole_number
-from .sizes import allocated_slots, read_size
+from .pattern import Pattern, Rule, share, whole_number
+from .sizes import KVShape, grown, read_size
 
 DEFAULT_FULL = 0.25
 UNITS = ("head", "layer")
@@ -22,7 +20,10 @@ UNITS = ("head", "layer")
 
 @dataclass(frozen=True)
 class Scores:
-    """How much each KV head, [layer][head], needs full attention. Any budget takes the highest."""
+    """How much each KV head, [layer][head], needs full attention. Any budget takes the highest.
+
+    Every row is as long as the layer with the most heads needs.
+    """
 
     unit: str
     values: list[list[float]]
@@ -36,88 +37,86 @@ class Scores:
         return cls(data["unit"], data["values"])
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], config: Any, unit: str) -> Self:
+    def read(cls, path: str | os.PathLike[str], kv: KVShape, unit: str) -> Self:
         try:
             scores = cls.from_dict(json.loads(Path(path).read_bytes()))
-            values = torch.tensor(scores.values, dtype=torch.float64)
+            widths = [sum(map(math.isfinite, row)) for row in scores.values]
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"cannot read the scores in {path}: {error}") from error
-        if values.shape != (shape := (config.num_hidden_layers, kv_heads(config))) or not values.isfinite().all():
-            raise InputError(f"{path} does not hold scores for this model's {shape[0]} layers of {shape[1]} KV heads")
+        layers, heads = len(kv.layers), max(kv.heads)
+        if not widths == list(map(len, scores.values)) == [heads] * layers:
+            raise InputError(f"{path} does not hold scores for this model's {layers} layers of {heads} KV heads")
         if scores.unit != unit:
             raise InputError(f"{path} was calibrated with unit {scores.unit!r}, not {unit!r}")
         return scores
 
 
-def stored_dtype(config: Any) -> torch.dtype:
-    """`save_pretrained` leaves only its name in a model's config."""
-    return getattr(torch, str(config.dtype or "float32").removeprefix("torch."))
+class Choice(NamedTuple):
+    """KV heads that stay full or become windowed together."""
 
-
-def _slot_bytes(config: Any) -> int:
-    return 2 * head_width(config) * stored_dtype(config).itemsize
-
-
-def seen_bytes(config: Any, layers: Layers, length: int) -> int:
-    """The keys and values that the last of `length` tokens sees, in the model's dtype."""
-    return _slot_bytes(config) * sum(len(heads) * rule.keys(length) for groups in layers for rule, heads in groups)
-
-
-def kv_bytes(config: Any, pattern: Pattern | None, length: int) -> int:
-    """What the cache allocates for one row of `length` tokens, in the model's dtype; unpatched without a pattern."""
-    windows, heads = native_windows(config), kv_heads(config)
-    if pattern is None:
-        return seen_bytes(config, own_layers(windows, heads), length)
-    return _slot_bytes(config) * allocated_slots(pattern.resolve(windows, heads), length)
+    layer: int
+    heads: tuple[int, ...]
 
 
 class Budget:
     """At most a share `full` of the KV heads, or a cache of at most `kv_budget` at `kv_length` tokens."""
 
     def __init__(
-        self, config: Any, start: Pattern, unit: str, full: float | None, kv_budget: Any, kv_length: int | None
+        self, kv: KVShape, start: Pattern, unit: str, full: float | None, kv_budget: Any, kv_length: int | None
     ) -> None:
         if unit not in UNITS:
             raise InputError(f"unit must be {' or '.join(UNITS)}, got {unit!r}")
         if (kv_budget is None) != (kv_length is None) or (kv_budget is not None and full is not None):
             raise InputError("give either full, or kv_budget together with kv_length")
-        self.config, self.start, self.unit = config, start, unit
-        self.layers = [layer for layer, own in enumerate(native_windows(config)) if not start.leaves_alone(own)]
-        every = tuple(range(kv_heads(config)))
-        groups = [every] if unit == "layer" else [(head,) for head in every]
-        self.choices = [(layer, heads) for layer in self.layers for heads in groups]
+        self.kv, self.start, self.unit, self.limit = kv, start, unit, 0.0
+        every = [
+            Choice(layer, tuple(range(first, count if unit == "layer" else first + 1)))
+            for layer, count in enumerate(kv.heads)
+            for first in range(min(count, 1) if unit == "layer" else count)
+        ]
+        self.choices = [choice for choice in every if not start.leaves_alone(kv.layers[choice.layer].window)]
         if kv_budget is None:
             full = share("full", DEFAULT_FULL if full is None else full)
-            self.count = min(int(full * softmax_layers(config) * len(groups) + 1e-9), len(self.choices))
+            self.count = min(int(full * len(every) + 1e-9), len(self.choices))
         else:
-            self.count = self._affordable(kv_budget, whole_number("kv_length", kv_length, 1))
+            self.length = whole_number("kv_length", kv_length, 1)
+            self.limit = self._read_limit(kv_budget)
+            dearest = sorted(self.choices, key=self._price, reverse=True)  # so this count fits in any order
+            self.count = bisect.bisect(range(len(dearest) + 1), self.limit, key=lambda n: self._cost(dearest[:n])) - 1
 
-    def _affordable(self, budget: Any, length: int) -> int:
+    def _read_limit(self, budget: Any) -> float:
         if (limit := read_size(budget)) is None:
             if not re.fullmatch(r"\d*\.?\d+", str(budget).strip()) or float(budget) > 1:
                 raise InputError(f"kv_budget must be a size such as 2GiB, or a share such as 0.3, got {budget!r}")
-            limit = float(budget) * kv_bytes(self.config, None, length)
-        # Layers with no window of their own cost most, so a count that fits with them first fits in any order.
-        windows = native_windows(self.config)
-        order = sorted(self.choices, key=lambda choice: -(windows[choice[0]] or length))
+            limit = float(budget) * self.kv.allocated(None, self.length)
+        if (least := self._cost([])) > limit:
+            raise InputError(f"kv_budget is {limit:,.0f} bytes, and the window alone takes {least:,} at that length")
+        return limit
 
-        def cost(count: int) -> int:
-            return kv_bytes(self.config, self._pattern(order[:count]), length)
+    def _price(self, choice: Choice) -> int:
+        """The bytes that it adds to the window's, without the room for rolling back."""
+        tokens, own = grown(self.length), Rule(self.kv.layers[choice.layer].window)
+        more = own.keys(tokens) - Rule(self.start.window, self.start.sinks).keys(tokens)
+        return more * len(choice.heads) * self.kv.slot(choice.layer)
 
-        if cost(0) > limit:
-            raise InputError(f"kv_budget is {limit:,.0f} bytes, and the window alone takes {cost(0):,} at that length")
-        return bisect.bisect_right(range(len(order) + 1), limit, key=cost) - 1
+    def _cost(self, chosen: list[Choice]) -> int:
+        return self.kv.allocated(self._pattern(chosen), self.length)
 
     @property
     def needs_scores(self) -> bool:
+        if self.limit and self.count == 0:  # a cheaper head may fit where the dearest does not
+            return self._cost([min(self.choices, key=self._price)]) <= self.limit
         return 0 < self.count < len(self.choices)
 
     def choose(self, scores: Scores | None) -> Pattern:
-        values = scores.values if scores else None
-        order = sorted(self.choices, key=lambda choice: -values[choice[0]][choice[1][0]] if values else 0)
-        return self._pattern(order[: self.count])
+        order = sorted(self.choices, key=lambda each: -scores.values[each.layer][each.heads[0]] if scores else 0)
+        chosen = order[: self.count]
+        if self.limit and len(set(map(self._price, order))) > 1:  # what the cheaper ones left over goes to the next
+            for choice in order[self.count :]:
+                chosen += [choice] * (self._cost([*chosen, choice]) <= self.limit)
+        return self._pattern(chosen)
 
-    def _pattern(self, chosen: list[tuple[int, tuple[int, ...]]]) -> Pattern:
+    def _pattern(self, chosen: list[Choice]) -> Pattern:
         full: dict[int, tuple[int, ...]] = {}
         for layer, heads in chosen:
             full[layer] = full.get(layer, ()) + heads

@@ -1,8 +1,11 @@
-"""Counts of bytes: how users write them, and how many slots a cache allocates."""
+"""Counts of bytes: how users write them, and how many a cache takes."""
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from .pattern import Layers
+from .layers import LayerSpec, own_groups, resolve
+from .pattern import Layers, Pattern
 
 MAX_ROOM = 16
 _BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -29,11 +32,33 @@ def grown(tokens: int) -> int:
     return tokens + max(tokens // 32, 32)
 
 
-def allocated_slots(layers: Layers, length: int) -> int:
-    """The most that a cache allocates for one row of `length` tokens, summed over all KV heads."""
-    tokens, room = grown(length), usual_room(layers)
-    return sum(
-        len(heads) * (rule.keys(tokens) + room * (rule.keys(tokens) < tokens))
-        for groups in layers
-        for rule, heads in groups
-    )
+class KVShape(NamedTuple):
+    """What a model caches. A layer that uses another's keys and values costs nothing."""
+
+    layers: Sequence[LayerSpec]
+    item: int  # the bytes of one number
+
+    @property
+    def heads(self) -> list[int]:
+        """The KV heads that each layer stores."""
+        return [layer.kv_heads * layer.stores for layer in self.layers]
+
+    def slot(self, index: int) -> int:
+        """The bytes of one token in one KV head of this layer."""
+        layer = self.layers[index]
+        return (layer.key_width + layer.value_width) * self.item * layer.stores
+
+    def seen(self, groups: Layers, length: int, room: int = 0) -> int:
+        """The bytes that the last of `length` tokens sees, and `room` more tokens in each head that has dropped any."""
+        return sum(
+            self.slot(index) * len(heads) * (rule.keys(length) + room * (rule.keys(length) < length))
+            for index, layer in enumerate(groups)
+            for rule, heads in layer
+        )
+
+    def allocated(self, pattern: Pattern | None, length: int) -> int:
+        """The most bytes that the cache allocates for one row of `length` tokens; unpatched without a pattern."""
+        if pattern is None:
+            return self.seen(own_groups(self.layers), length)
+        groups = resolve(pattern, self.layers)
+        return self.seen(groups, grown(length), usual_room(groups))
