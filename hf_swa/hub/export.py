@@ -81,9 +81,9 @@ def stock_config(source: ModelSource, pattern: Pattern) -> Any:
         return stock
     heads = "--unit layer" if found and by_layer and not (native and native > width) else "--full 0"
     raise UnsupportedError(
-        f"no stock architecture computes this pattern: {'; '.join(found) or 'those layers cannot be full'}. For a model "
-        f"that can be exported, run `hf-swa convert MODEL --window {min(width, native or width)} --sinks 0 {heads} "
-        "--out DIR`"
+        f"no stock architecture computes this pattern: {'; '.join(found) or 'those layers cannot be full'}. "
+        "For a model that can be exported, run "
+        f"`hf-swa convert MODEL --window {min(width, native or width)} --sinks 0 {heads} --out DIR`"
     )
 
 
