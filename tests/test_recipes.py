@@ -61,7 +61,7 @@ def test_a_recipe_file_names_its_model_and_flags_override_its_keys(saved_model, 
         ("window: [", "not valid YAML"),
         ("", "mapping"),
         ("window: 8", "give a model"),
-        ("model: m\nobjective: sft", "distill or lm or chat"),
+        ("model: m\nobjective: sft", "'distill', 'lm' or 'chat', got 'sft'"),
         ("model: m\nload_in_4bit: maybe", "true or false"),
     ],
 )

@@ -41,7 +41,7 @@ def requested_pattern(
     if budget and options.full_layers is not None:
         raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
     sinks = own.sinks if own and options.sinks is None else options.sinks
-    start = make_pattern(config, window, sinks, options.full_layers)
+    start = make_pattern(spec, window, sinks, options.full_layers)
     if options.full_layers is not None or not (calibrates or budget):
         return start, None
     kv = kv_shape(spec, config)
