@@ -27,7 +27,7 @@ def launch_everything(length: int, width: int) -> None:
     out, lse = backend.part(part, late, k, k, Softmax(1.0))
     backend.part_backward(part, (out, late, k, k, out, lse), k, k, Softmax(1.0))
     where = [torch.empty(count, dtype=torch.int32, device="meta") for count in (9, 8, 9)]
-    backend.decode(q[:, :1].transpose(1, 2), k.view(-1, 1, width), where, [length], 1.0, None)
+    backend.decode(q[:, :1].transpose(1, 2), k.view(-1, 1, width), where, [length], 1.0)
 
 
 def main() -> None:

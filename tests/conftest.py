@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import os
 import random
@@ -30,6 +31,13 @@ def _flash_everywhere(request):
 
     with on_the_cpu(also=[torch.float32]) if request.config.getoption("--flash") else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """The commands collect garbage between models, which takes 0.4 s if it has to walk the libraries' objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

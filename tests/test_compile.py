@@ -1,6 +1,7 @@
 """PyTorch's own tools on a patched model: compile, export and DataParallel."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -61,6 +62,10 @@ def test_fullgraph_training_on_packed_documents_with_pins(checkpointing):
     (model, reference), ids = pair(**HYBRID), tokens(1, 40)
     if checkpointing:
         model.gradient_checkpointing_enable()
+        for layer in model.model.layers:  # Transformers' wrapper for Hub kernels stops a stock model's graph here too
+            layer.self_attn.__class__ = type(
+                "Plain", (type(layer.self_attn),), {"forward": inspect.unwrap(type(layer.self_attn).forward)}
+            )
     positions = torch.arange(40, device=DEVICE)[None] % 22
     compiled = torch.compile(model.train(), backend="aot_eager", fullgraph=True)
     logits = compiled(ids, position_ids=positions, global_attention_mask=positions == 9).logits[0]

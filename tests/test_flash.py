@@ -175,5 +175,5 @@ def test_both_passes_on_padded_32k_rows_are_linear_in_memory(dtype, monkeypatch)
         before = card.clear()
         dq, dk, dv = operators.attend_backward(results[0], *results, *arguments)
     assert [(x.shape, x.dtype, x.is_cuda) for x in (dq, dk)] == [((2, 2**15, n, 128), dtype, True) for n in (32, 8)]
-    assert ("_flash_attention_backward" in card.calls) == (dtype == torch.bfloat16)
+    assert ("_flash_attention_backward" in card.calls) == (dtype in flash.DTYPES)
     assert card.peak - before < 14 * dq.nbytes  # the scores of the full heads alone would be 64 times that

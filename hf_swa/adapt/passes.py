@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..cache.state import BatchState
-from ..models.families import kv_heads, native_windows, transformers_models
-from ..runtime.attachment import ModelAttention, attachment_of
+from ..models.parts import transformers_models
+from ..runtime.attachment import attachment_of
 from ..runtime.spans import SpanPlan
-from ..spec.pattern import own_layers
+from ..spec.layers import own_groups
 
 
 class _Gated:
@@ -19,33 +19,33 @@ class _Gated:
         self.full, self.windowed, self.gates = full, windowed, gates
         self.model = full.model
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
-        full, windowed = (plan.attend(layer, q, k, v, scale, dropout) for plan in (self.full, self.windowed))
-        gates = self.gates[layer].to(full.device).repeat_interleave(q.shape[1] // k.shape[1])[:, None]
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None
+    ) -> Tensor:
+        full, windowed = (plan.attend(layer, q, k, v, scale, dropout, logits) for plan in (self.full, self.windowed))
+        source = self.model.sources[layer] if self.model.sources else None  # whose pattern it follows
+        gates = self.gates[layer if source is None else source][: k.shape[1]]
+        gates = gates.to(full.device).repeat_interleave(q.shape[1] // k.shape[1])[:, None]
         return torch.lerp(windowed.to(gates.dtype), full.to(gates.dtype), gates).to(full.dtype)
 
 
-def _attention(base: Any) -> ModelAttention:
+def _plan(model: Any, position_ids: Tensor, is_patched: bool) -> SpanPlan:
+    base = transformers_models(model)[-1]
     attachment = attachment_of(base)
     assert attachment is not None
-    return attachment.attention(base)
-
-
-def _plan(attention: ModelAttention, position_ids: Tensor) -> SpanPlan:
-    batch, columns = position_ids.shape
-    before = BatchState.empty(batch, attention.specs[0].sinks, 0, position_ids.device)
-    return SpanPlan(attention, before.advance(columns, None, position_ids)[0], before)
+    attention = attachment.attention(base, position_ids.max())
+    if not is_patched:
+        specs = attachment.specs_for(own_groups(attachment.spec.layers))
+        attention = attention._replace(specs=specs, texts=tuple(spec.to_json() for spec in specs))
+    before = BatchState.empty(len(position_ids), attachment.pattern.sinks, 0, position_ids.device)
+    return SpanPlan(attention, before.advance(position_ids.shape[1], None, position_ids)[0], before)
 
 
 def unpatched_plan(model: Any, position_ids: Tensor) -> SpanPlan:
     """Pass as `swa_plan=` to compute what the model would without its patch."""
-    base = transformers_models(model)[-1]
-    attention, layers = _attention(base), own_layers(native_windows(base.config), kv_heads(base.config))
-    specs = tuple(spec._replace(groups=groups) for spec, groups in zip(attention.specs, layers, strict=True))
-    return _plan(attention._replace(specs=specs, texts=tuple(spec.to_json() for spec in specs)), position_ids)
+    return _plan(model, position_ids, is_patched=False)
 
 
 def gated_plan(model: Any, position_ids: Tensor, gates: Tensor) -> _Gated:
     """Pass as `swa_plan=` to blend the unpatched and the patched attention by `gates`, [layers, KV heads]."""
-    windowed = _plan(_attention(transformers_models(model)[-1]), position_ids)
-    return _Gated(unpatched_plan(model, position_ids), windowed, gates)
+    return _Gated(unpatched_plan(model, position_ids), _plan(model, position_ids, is_patched=True), gates)

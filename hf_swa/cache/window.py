@@ -57,6 +57,7 @@ class WindowCache(Cache):
     def _begin(self) -> None:
         self.extent = Extent()  # a static cache does not keep it up
         self.recurrent: RecurrentStates | None = None
+        self.is_past_switch = False  # its keys have longrope's second frequencies
         self.is_torn = False  # a call has written to the stores and not finished
         if self.recording_from is not None:
             self.recording_from = 0

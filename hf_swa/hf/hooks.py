@@ -9,6 +9,7 @@ from transformers.generation import GenerationMixin, GenerationMode
 
 from ..cache import WindowCache
 from ..errors import UnsupportedError
+from ..models.exceptions import row_of
 from ..runtime import graph
 from ..runtime.attachment import CACHE, attachment_of
 from ..runtime.generation import Generation
@@ -50,7 +51,7 @@ def prepare_cache(
     assert attachment is not None
     if config.assistant_early_exit:
         raise UnsupportedError("a patched model does not support assistant_early_exit")
-    if attachment.is_recurrent and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
+    if attachment.spec.is_recurrent and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
         raise UnsupportedError("a patched model with linear-attention layers does not support assisted decoding")
     if config.cache_implementation == "hybrid":  # in Gemma's published generation configs; ours is such a cache
         config.cache_implementation = None
@@ -68,14 +69,16 @@ def prepare_cache(
         generation.is_regular = False
         return
     asked = getattr(model, "_previous_max_cache_length", 0) if config.cache_implementation == "static" else 0
-    cache = WindowCache.adopt(model_kwargs[CACHE], attachment.layers, model.config, asked)
+    cache = WindowCache.adopt(model_kwargs[CACHE], attachment.stored, model.config.get_text_config(), asked)
     if cache.batch_size == batch_size and (copies := max(config.num_beams, config.num_return_sequences)) > 1:
         cache.batch_repeat_interleave(copies)
     if config.is_assistant:
         cache.activate_past_recording()
     elif cache.recording_from is None:
         _drafting.get([]).append(cache)
-    is_plain = is_regular and config.num_beams == 1 and not (config.output_hidden_states or attachment.is_recurrent)
+    is_plain = (
+        is_regular and config.num_beams == 1 and not (config.output_hidden_states or attachment.spec.is_recurrent)
+    )
     if attachment.backend == "triton" and is_plain and not cache.is_compileable and graph.can_capture(model.base_model):
         generation.replayer = graph.Replayer()
 
@@ -86,7 +89,7 @@ def between_steps(model: Any, original: Callable[..., Any], /, *args: Any, **kwa
     if isinstance(cache := model_kwargs.get(CACHE), WindowCache) and "swa_generation" in model_kwargs:
         cache.reserve(cache.extent.tokens + 1)
         if cache.is_compileable and (attachment := attachment_of(model.base_model)):
-            cache.share_stores(attachment.rotaries)
+            cache.share_stores(attachment.kinds)
     return model_kwargs
 
 
@@ -104,11 +107,24 @@ def candidate_generator(model: Any, original: Callable[..., Any], /, *args: Any,
     return original(*args, **kwargs)
 
 
-def keep_cache(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Phi-3 drops its cache at its original length for the sake of longrope, even if it does not use that."""
-    if attachment_of(model.base_model) is None:
-        return original(*args, **kwargs)
-    return GenerationMixin.prepare_inputs_for_generation(model, *args, **kwargs)
+def keep_cache(model: Any, original: Callable[..., Any], /, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Reads the text again when longrope's frequencies change, and only then.
+
+    Phi-3's own method drops the cache by the number of columns, even without longrope, and may not resend the text.
+    """
+    if (attachment := attachment_of(model.base_model)) is None:
+        return original(input_ids, *args, **kwargs)
+    cache, switch, positions = kwargs.get(CACHE), attachment.spec.rope_switch, kwargs.get("position_ids")
+    if switch is not None and isinstance(cache, WindowCache) and not cache.is_past_switch:
+        highest = cache.read_extent().tokens if positions is None else int(positions.max())
+        generation = kwargs.get("swa_generation")
+        may_begin_again = generation is not None and generation.is_regular and not cache.is_compileable
+        if generation and may_begin_again and highest >= switch and 0 < cache.get_seq_length() < input_ids.shape[1]:
+            cache.reset()
+            generation.has_begun, kwargs["next_sequence_length"] = False, None
+    if row_of(model.config).drops_cache:
+        return GenerationMixin.prepare_inputs_for_generation(model, input_ids, *args, **kwargs)
+    return original(input_ids, *args, **kwargs)
 
 
 def refuse_continuous_batching(*_: Any, **__: Any) -> NoReturn:

@@ -9,20 +9,17 @@ from torch import nn
 from ..errors import InputError, UnsupportedError
 from ..kernels.backends import check_backend
 from ..models.exceptions import row_of
-from ..models.families import family_of
 from ..models.inspection import model_spec
 from ..models.parts import code_of, transformers_models
-from ..models.rotary import EXACT_FROM, exact_forward
 from ..models.spec import ModelSpec
-from ..runtime.attachment import ATTRIBUTE, Attachment, attachment_of, has_full_heads, specs_of
+from ..runtime.attachment import ATTRIBUTE, Attachment, attachment_of
 from ..spec.pattern import DEFAULT_SINKS, Pattern, indices
-from . import adapters, auto, hooks, overrides, saving
+from . import adapters, angles, auto, hooks, overrides, saving
 from .config import with_pattern, without_pattern
 from .forward import base_forward, head_forward
 from .media import text_forward
 from .origin import origin_of
 
-STOCK_ANGLES = 4096  # below this position the model's own angles are good to 0.0003 radians, and are kept
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -68,7 +65,6 @@ def patch(
     models = transformers_models(model)
     top, base = models[0], models[-1]
     config, spec = top.config, model_spec(top)
-    family = family_of(top.config)
     if pattern is None:
         if window is None:
             raise InputError("patch needs a window, as in patch(model, window=4096), or a Pattern")
@@ -77,7 +73,7 @@ def patch(
         raise InputError(f"pattern must be an hf_swa.Pattern, got {pattern!r}; give a window as window=...")
     elif any(value is not None for value in (window, sinks, full_layers, full_heads)):
         raise InputError("pass either a Pattern or window, sinks, full_layers and full_heads, not both")
-    layers = spec.resolve(pattern)
+    spec.resolve(pattern)
     _check_structure(base, spec)
     if pattern.window // (1 + spec.is_encoder) >= (context := spec.context):
         warnings.warn(
@@ -92,14 +88,8 @@ def patch(
     origin, backend = (previous.origin, previous.backend) if previous else (origin_of(top), "auto")
     _set_config(models, model, with_pattern(config, pattern, origin, top.is_remote_code()))
     auto.register(type(top.config), patch)
-    if family.rotary:
-        rotary, unaffected = getattr(base, family.rotary), min(pattern.window + pattern.sinks, 2**62)
-        vars(rotary)[EXACT_FROM] = max(unaffected, context if has_full_heads(layers) else STOCK_ANGLES)
-        overrides.install(rotary, "forward", exact_forward)
-        overrides.install(rotary, "_replicate_for_data_parallel", overrides.replicate)
-    specs, context = specs_of(base, family, layers, pattern.sinks), context - family.first_position(config)
-    endless = spec.is_endless(pattern)
-    vars(base)[ATTRIBUTE] = Attachment(pattern, layers, specs, family, origin, endless, context, backend)
+    vars(base)[ATTRIBUTE] = attachment = Attachment(pattern, spec, origin, backend)
+    angles.install(base, attachment)
     _wrap_methods(model, models, spec)
     _mark_adapters(model, top)
     return model
@@ -110,9 +100,7 @@ def unpatch(model: Model) -> Model:
     if get_pattern(model):
         models = transformers_models(model)
         base = models[-1]
-        if name := vars(base).pop(ATTRIBUTE).family.rotary:
-            del vars(getattr(base, name))[EXACT_FROM]
-            overrides.remove_all(getattr(base, name))
+        angles.remove(base, vars(base).pop(ATTRIBUTE))
         _set_config(models, model, without_pattern(base.config))
         for each in models:
             overrides.remove_all(each)
@@ -152,7 +140,7 @@ def _wrap_methods(whole: nn.Module, models: list[Any], spec: ModelSpec) -> None:
         overrides.install(top, "_get_candidate_generator", hooks.candidate_generator)
         overrides.install(top, "_update_model_kwargs_for_generation", hooks.between_steps)
         overrides.install(top, "create_masks_for_generate", hooks.prompt_mask)
-        if row_of(top.config).drops_cache and not spec.rope_switch:
+        if row_of(top.config).drops_cache or spec.rope_switch:
             overrides.install(top, "prepare_inputs_for_generation", hooks.keep_cache)
             for module in whole.modules():
                 if "base_model_prepare_inputs_for_generation" in vars(module):  # PEFT's own reference to it

@@ -31,9 +31,9 @@ def check_backend(name: str) -> None:
 
 
 @torch.compiler.assume_constant_result
-def choose(name: str, device: torch.device, dtype: torch.dtype, width: int, dropout: float, is_capped: bool) -> str:
+def choose(name: str, device: torch.device, dtype: torch.dtype, width: int, dropout: float, needs_scores: bool) -> str:
     """From the user's choice to the kernels that can serve it."""
-    if name == "portable" or is_capped:
+    if name == "portable" or needs_scores:
         return "portable"
     stock = "flash" if flash.applies(device, dtype, width, dropout) else "portable"
     if stock == "portable" and device.type == "cpu" and not dropout:

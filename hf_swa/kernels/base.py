@@ -41,7 +41,14 @@ class Backend(ABC):
 
     @abstractmethod
     def decode(
-        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, softcap: float | None
+        self,
+        q: Tensor,
+        entries: Tensor,
+        where: list[Tensor],
+        sizes: list[int],
+        scale: float,
+        softcap: float | None,
+        sink_logits: Tensor | None,
     ) -> Tensor:
         """One token, from [batch, heads, 1, width] to [batch, 1, heads, width], over a layer's cached entries.
 
@@ -49,7 +56,7 @@ class Backend(ABC):
         `where` is the first entry and the number of entries of each (row, KV head), and `sizes` bounds that number.
         Otherwise each group of heads is a block [batch, heads, slots] of entries: `sizes` has its first entry, heads
         and slots, and `where` its bias [batch, 1, 1, slots used], with no rows if it hides none, followed by the order
-        of the heads and its inverse if the groups interleave.
+        of the heads and its inverse if the groups interleave. Only the second kind takes the last two arguments.
         """
 
     def part(self, part: Part, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:

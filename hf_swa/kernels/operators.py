@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.rotary import Rotary
 from .backends import backend, choose
 from .base import Softmax
 from .layout import Layout
@@ -62,12 +61,12 @@ class _Layer:
         spec, spans, device, packs = self.spec, self.layout.spans, self.q.device, self.backend.packs
 
         def make() -> list[Part]:
-            rotary = None if self.inv_freq is None else Rotary(self.inv_freq, spec.exact_from)
+            rotary = None if self.inv_freq is None else spec.rotary(self.inv_freq)
             parts = Parts(rule, rotary, columns - self.q.shape[1], self.layout.pin_slots, device)
             batches = [spans] if packs and spans else [[span] for span in spans]
             return [part for each in batches for part in (parts.two_sided if spec.two_sided else parts.causal)(each)]
 
-        return self.layout.once((rule, spec.frequencies, columns, device, packs), make)
+        return self.layout.once((rule, spec[2:], columns, device, packs), make)
 
     def empty(self, like: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Tensor:
         """Zero where no part writes, which is at padding."""
@@ -100,6 +99,7 @@ def attend(
     layout: Tensor,
     inv_freq: Tensor | None,
     seed: Tensor | None,
+    sink_logits: Tensor | None,
     spec: str,
     kernels: str,
     scale: float,
@@ -108,6 +108,7 @@ def attend(
     """From [batch, heads, columns, width] to [batch, columns, heads, width], its log-sum-exp and dropout's states.
 
     `past` is empty, or has the cached entries [batch, heads, slots, 2, width] of each of the spec's groups of heads.
+    `sink_logits`, one for each head, take their share of the softmax and give no value.
     """
     layer = _Layer(q, k, v, past, layout, inv_freq, seed, spec, kernels, scale, dropout)
     out, lse = layer.empty(q, layer.q.shape), layer.empty(q, layer.q.shape[:3], _wide(q))
@@ -119,6 +120,9 @@ def attend(
             else:
                 _assign(out, group.query_heads, part.queries, results[0])
                 _assign(lse, group.query_heads, part.queries, results[1])
+    if sink_logits is not None:
+        out.mul_((lse - sink_logits).sigmoid().unsqueeze(-1))
+        lse = torch.logaddexp(lse, sink_logits.to(lse.dtype))
     states = q.new_zeros(STATES if dropout else 0, 2, dtype=torch.int64)
     for row, state in enumerate(layer.softmax.states):
         states[row] = state
@@ -144,6 +148,7 @@ def attend_backward(
     layout: Tensor,
     inv_freq: Tensor | None,
     seed: Tensor | None,
+    sink_logits: Tensor | None,
     spec: str,
     kernels: str,
     scale: float,
@@ -177,15 +182,18 @@ def _(grad: Tensor, out: Tensor, lse: Tensor, states: Tensor, *inputs: Any) -> l
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *inputs[:3], *inputs[4:7], *inputs[3])
+    ctx.save_for_backward(*output, *inputs[:3], *inputs[4:8], *inputs[3])
     ctx.mark_non_differentiable(*output[1:])
-    ctx.options = inputs[7:]
+    ctx.options = inputs[8:]
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
-    dq, dk, dv, *dpast = attend_backward(grad, *saved[:6], list(saved[9:]), *saved[6:9], *ctx.options)
-    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), dpast, *[None] * 7
+    dq, dk, dv, *dpast = attend_backward(grad, *saved[:6], list(saved[10:]), *saved[6:10], *ctx.options)
+    out, lse, logits, dlogits = saved[0], saved[1], saved[9], None
+    if logits is not None:
+        dlogits = -((logits - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 1)).to(logits.dtype)
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), dpast, None, None, None, dlogits, *[None] * 4
 
 
 attend.register_autograd(_differentiate, setup_context=_save)
@@ -193,10 +201,17 @@ attend.register_autograd(_differentiate, setup_context=_save)
 
 @torch.library.custom_op("hf_swa::decode", mutates_args=(), tags=(torch.Tag.needs_contiguous_strides,))
 def decode(
-    q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, softcap: float | None, kernels: str
+    q: Tensor,
+    entries: Tensor,
+    where: list[Tensor],
+    sizes: list[int],
+    scale: float,
+    softcap: float | None,
+    sink_logits: Tensor | None,
+    kernels: str,
 ) -> Tensor:
     """`Backend.decode`. It reads nothing back, so a CUDA graph can hold it."""
-    return backend(kernels).decode(q, entries, where, sizes, scale, softcap).contiguous()
+    return backend(kernels).decode(q, entries, where, sizes, scale, softcap, sink_logits).contiguous()
 
 
 @decode.register_fake

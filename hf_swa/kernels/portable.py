@@ -1,6 +1,6 @@
 """The back end for any device and dtype, and for soft-capping. It forms the scores of a block of queries at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -101,32 +101,53 @@ class Portable(Backend):
         return dq, dk.transpose(1, 2).to(q.dtype), dv.transpose(1, 2).to(q.dtype)
 
     def decode(
-        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, softcap: float | None
+        self,
+        q: Tensor,
+        entries: Tensor,
+        where: list[Tensor],
+        sizes: list[int],
+        scale: float,
+        softcap: float | None,
+        sink_logits: Tensor | None,
     ) -> Tensor:
         batch, _, _, width = q.shape
         if len(sizes) == 3:
-            out = _one_token(q.reshape(batch, sizes[1], -1, width), entries, where[0], *sizes, scale, softcap)
-            return out.reshape(batch, 1, -1, width)
+            q = q.reshape(batch, sizes[1], -1, width)
+            return _one_token(q, entries, where[0], sizes, scale, softcap, sink_logits).reshape(batch, 1, -1, width)
         heads, order = sizes[1::3], where[len(sizes) // 3 :]
-        q = q.reshape(batch, sum(heads), -1, width)
-        groups = (q.index_select(1, order[0]) if order else q).split_with_sizes(heads, 1)
+
+        def grouped(x: Tensor) -> Sequence[Tensor]:
+            x = x.reshape(x.shape[0], sum(heads), -1, x.shape[-1])
+            return (x.index_select(1, order[0]) if order else x).split_with_sizes(heads, 1)
+
+        logits = [None] * len(heads) if sink_logits is None else grouped(sink_logits[None, :, None])
         outs = [
-            _one_token(group, entries, where[n], sizes[3 * n], heads[n], sizes[3 * n + 2], scale, softcap)
-            for n, group in enumerate(groups)
+            _one_token(group, entries, where[n], sizes[3 * n : 3 * n + 3], scale, softcap, logits[n])
+            for n, group in enumerate(grouped(q))
         ]
         out = torch.cat(outs, 1)
         return (out.index_select(1, order[1]) if order else out).view(batch, 1, -1, width)
 
 
 def _one_token(
-    q: Tensor, entries: Tensor, bias: Tensor, first: int, heads: int, slots: int, scale: float, softcap: float | None
+    q: Tensor,
+    entries: Tensor,
+    bias: Tensor,
+    block: list[int],
+    scale: float,
+    softcap: float | None,
+    logits: Tensor | None,
 ) -> Tensor:
     """The query heads of a KV head are the queries of one small attention."""
+    first, heads, slots = block
     (batch, _, _, width), (biased, _, _, used) = q.shape, bias.shape
     shape, strides = (batch, heads, used, width), (2 * heads * slots * width, 2 * slots * width, 2 * width, 1)
     offset = entries.storage_offset() + 2 * first * width
     k, v = entries.as_strided(shape, strides, offset), entries.as_strided(shape, strides, offset + width)
-    if not softcap:
+    if not softcap and logits is None:
         return F.scaled_dot_product_attention(q, k, v, bias if biased else None, scale=scale)
     scores = _capped((_wide(q) * scale) @ _wide(k).mT, softcap)
-    return (scores + bias if biased else scores).softmax(-1).to(v.dtype) @ v
+    scores = scores + bias if biased else scores
+    if logits is not None:
+        scores = torch.cat([scores, logits.reshape(1, heads, -1, 1).expand(batch, -1, -1, -1)], -1)
+    return scores.softmax(-1)[..., :used].to(v.dtype) @ v

@@ -4,16 +4,24 @@ import functools
 import json
 from typing import NamedTuple
 
+from torch import Tensor
+
+from ..models.rotary import Rotary
 from ..spec.pattern import HeadGroup, Rule
 
 
 class AttentionSpec(NamedTuple):
     groups: tuple[HeadGroup, ...]
     sinks: int  # of the pattern, whichever rules this layer has
-    frequencies: str | None = None  # the rotary module's buffer that this layer uses
+    frequencies: str | None = None  # the path of the rotary buffer that this layer uses
     exact_from: int = 2**62
+    first_rotated: int = 0  # channel
+    interleaved: bool = False
     softcap: float | None = None
     two_sided: bool = False  # an encoder's
+
+    def rotary(self, inv_freq: Tensor) -> Rotary:
+        return Rotary(inv_freq, self.exact_from, self.first_rotated, self.interleaved)
 
     def to_json(self) -> str:
         return json.dumps(self)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -10,7 +11,6 @@ from ..errors import UnsupportedError
 from .plan import Plan
 
 IMPLEMENTATION = "hf_swa"
-_REFUSED = {"s_aux": "learned sink logits", "position_bias": "a position bias (ALiBi)"}
 
 
 def attention(
@@ -22,7 +22,10 @@ def attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     swa_plan: Plan | None = None,
-    **kwargs: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     if swa_plan is None:
         raise UnsupportedError(
@@ -31,19 +34,22 @@ def attention(
             "trainer's reference model, pass a patched ref_model, or save the patched model and give the trainer "
             "its path"
         )
-    for name, feature in _REFUSED.items():
-        if kwargs.get(name) is not None:
-            raise UnsupportedError(f"hf_swa does not compute attention with {feature}")
+    if position_bias is not None:
+        raise UnsupportedError("hf_swa does not compute attention with a position bias (ALiBi)")
     layer: Any = module.layer_idx
-    if kwargs.get("softcap") != swa_plan.model.specs[layer].softcap:
+    if softcap != swa_plan.model.specs[layer].softcap:
         raise UnsupportedError("this layer's soft-capping is not the one in the model's config")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    device = query.device.type
-    if not torch.is_autocast_enabled(device):
-        return swa_plan.attend(layer, query, key, value, scale, dropout), None
-    query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
-    with torch.autocast(device, enabled=False):
-        return swa_plan.attend(layer, query, key, value, scale, dropout), None
+    width, value_width, device = query.shape[3], value.shape[3], "cpu" if query.is_cpu else query.device.type
+    options = width**-0.5 if scaling is None else scaling, dropout, s_aux
+    if value_width != width:  # the kernels and the cache take keys and values of one width
+        value = F.pad(value, (0, width - value_width))
+    if torch.is_autocast_enabled(device):
+        query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+        with torch.autocast(device, enabled=False):
+            out = swa_plan.attend(layer, query, key, value, *options)
+    else:
+        out = swa_plan.attend(layer, query, key, value, *options)
+    return out if value_width == width else out[..., :value_width].contiguous(), None
 
 
 # No mask function is registered under this name, so Transformers builds no mask.

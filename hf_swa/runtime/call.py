@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from ..cache.state import BatchState, Placement
 from ..cache.window import RecurrentStates
 from ..errors import UnsupportedError
 from ..kernels.layout import Layout
-from ..models.rotary import HIGHEST
 from . import prefill
 from .attachment import CACHE
 from .plan import Plan
@@ -26,6 +26,8 @@ from .spans import Continuation, DeepEnough, SpanPlan, packed_layout
 from .step import StepPlan
 from .tokens import Tokens
 
+HIGHEST: ContextVar[int | None] = ContextVar("no position of the running call is higher, if known", default=None)
+
 
 class Call:
     """The stock `forward` never sees the keys and values of the cache; the plan carries them to each layer."""
@@ -33,10 +35,19 @@ class Call:
     def __init__(self, request: Request, forward: Callable[..., Any]) -> None:
         self.request, self.forward, self.cache = request, forward, request.cache
         self.base, self.attachment = request.base, request.attachment
-        self.model = self.attachment.attention(self.base)
+        self.model = self.attachment.attention(self.base, request.highest)
         self.state, self.extent = request.state, request.extent
 
     def run(self) -> Any:
+        if torch.compiler.is_compiling() or self.request.generation.replayer is not None and not self.request.may_read:
+            return self._run()
+        token = HIGHEST.set(self.request.highest if isinstance(self.request.highest, int) else None)
+        try:
+            return self._run()
+        finally:
+            HIGHEST.reset(token)
+
+    def _run(self) -> Any:
         request, generation = self.request, self.request.generation
         tokens, restart = request.tokens, request.restart
         keep, columns = restart.keep(request.keep) if restart else request.keep, tokens.first.shape[1]
@@ -55,6 +66,8 @@ class Call:
         self._warn_past_context()
         if self.cache is not None:
             self.cache.commit(self.state)
+            if request.may_read:
+                self.cache.is_past_switch = request.is_past_switch
             if self.cache.static_length is None:
                 self.cache.extent = self.extent
             if request.cache is not None and len(output) == 1:
@@ -80,13 +93,12 @@ class Call:
                 self.model, placement, before, self._continuation(cache, slice(None), cached, self.state.counts)
             )
         arguments = self._arguments(plan, tokens.inputs, placement)
-        if self.attachment.is_recurrent:
+        if self.attachment.spec.is_recurrent:
             arguments["attention_mask"] = None if tokens.real is None else tokens.real.long()
             if cache is not None:
-                cache.is_torn, cache.recurrent = True, cache.recurrent or RecurrentStates(config=self.base.config)
+                cache.is_torn, cache.recurrent = True, cache.recurrent or RecurrentStates(config=self.request.config)
                 arguments[CACHE] = cache.recurrent
-        counted = self.extent.tokens if tokens.positions is None and longest is None else None
-        output = self._forward(arguments, self.extent.position if self.request.may_read else counted)
+        output = self.forward(**arguments)
         plan.finish()
         if not torch.compiler.is_compiling() and plan.layers_run != self.attachment.softmax_layers:
             raise UnsupportedError(
@@ -100,7 +112,7 @@ class Call:
     ) -> StepPlan:
         if torch.compiler.is_compiling():
             return StepPlan(self.model, Schedule(placement, self.state, cache), cache, (0, cache.capacity.tokens))
-        cache.share_stores(self.attachment.rotaries)
+        cache.share_stores(self.attachment.kinds)
         is_eager = longest is None  # and not about to be captured
         if is_eager and tokens.real is None and tokens.positions is None and cache.static_length is None:
             schedule = counted_step(cache, before, self.state)
@@ -110,15 +122,6 @@ class Call:
         waits = is_eager and self.request.generation.replayer is not None
         model = self.model._replace(backend="auto") if waits else self.model
         return StepPlan(model, schedule, cache, (0, longest) if longest else (self.extent.fewest, self.extent.tokens))
-
-    def _forward(self, arguments: dict[str, Any], highest: int | None) -> Any:
-        if torch.compiler.is_compiling():
-            return self.forward(**arguments)
-        token = HIGHEST.set(highest)
-        try:
-            return self.forward(**arguments)
-        finally:
-            HIGHEST.reset(token)
 
     def _continuation(self, cache: WindowCache, rows: slice, cached: int, counts: Tensor) -> Continuation:
         return Continuation(cache, self.state.counts.shape[0], rows, cached, counts)
@@ -130,10 +133,10 @@ class Call:
         return placement
 
     def _arguments(self, plan: Plan, inputs: dict[str, Tensor], placement: Placement) -> dict[str, Any]:
-        if "position_ids" not in inputs and not self.attachment.family.counts_from_pad:
+        if "position_ids" not in inputs and not self.attachment.spec.first_position:
             inputs = {**inputs, "position_ids": placement.positions}
-        # The mask is not read; without one, GPT-2 warns about padding.
-        stock = {"attention_mask": inputs.get("position_ids"), "use_cache": False, "return_dict": True}
+        mask = placement.index >= 0 if self.attachment.table else None  # it is not read, but GPT-2 would warn
+        stock = {"attention_mask": mask, "use_cache": False, "return_dict": True}
         return {**self.request.kwargs, **inputs, **stock, "swa_plan": plan}
 
     def _may_split(self) -> bool:
@@ -148,13 +151,16 @@ class Call:
     def _run_to_last_chunk(self, tokens: Tokens, keep: int) -> Tokens:
         """Put whatever precedes the last chunk into the cache, and return that chunk."""
         (batch, columns), chunk = tokens.first.shape[:2], self.request.generation.chunk
-        budget, is_recurrent = chunk or prefill.chunk_tokens(tokens.first.device.type), self.attachment.is_recurrent
+        budget, is_recurrent = (
+            chunk or prefill.chunk_tokens(tokens.first.device.type),
+            self.attachment.spec.is_recurrent,
+        )
         last = max(keep, chunk or budget // batch)
         if columns <= max(last + is_recurrent, budget // 4):
             return tokens
         # What is refused is refused before anything is written, and the storage grows once.
         _, state, extent = self.request.advance(self.state, self.extent, tokens)
-        self.cache = WindowCache(self.attachment.layers) if self.cache is None else self.cache
+        self.cache = WindowCache(self.attachment.stored) if self.cache is None else self.cache
         self.cache.reserve(extent.tokens, state.pins.shape[1])
         self.state, cut = self.state.widened(pins=state.pins.shape[1]), columns - last
         if is_recurrent:  # whose state needs every token, and which would ignore the mask of a single column
@@ -174,7 +180,7 @@ class Call:
         after = (
             [wanted - cut] * len(before.counts) if tokens.real is None else tokens.real[:, cut:wanted].sum(1).tolist()
         )
-        needs = prefill.reach(self.attachment.layers, slack=cache.capacity.room + 1)
+        needs = prefill.reach(self.attachment.layers, self.attachment.sources, slack=cache.capacity.room + 1)
         for span in (span for span in spans if span.is_last):
             size = self.request.generation.chunk or max(budget // span.height, prefill.MIN_COLUMNS)
             whole, rows = int(max([before.sinks, *(span.pins[-1:] + 1)])), span.rows
@@ -191,13 +197,13 @@ class Call:
 
     def _warn_past_context(self) -> None:
         attachment = self.attachment
-        if torch.compiler.is_compiling() or attachment.has_warned or not attachment.family.rotary:
+        if torch.compiler.is_compiling() or attachment.has_warned or attachment.table:
             return
-        if self.extent.position >= attachment.context and attachment.has_full_heads:
+        if self.extent.position >= attachment.spec.context and attachment.has_full_heads:
             attachment.has_warned = True
             warnings.warn(
-                f"the text has passed the {attachment.context} tokens that this model was trained on. Its full heads "
-                "now see distances that they never have, and quality may fall sharply; window every head for endless "
-                "streams",
+                f"the text has passed the {attachment.spec.context} tokens that this model was trained on. Its full "
+                "heads now see distances that they never have, and quality may fall sharply; window every head for "
+                "endless streams",
                 stacklevel=2,
             )

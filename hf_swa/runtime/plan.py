@@ -16,8 +16,10 @@ class Plan(ABC):
         self.model, self.layers_run = model, 0
 
     @abstractmethod
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
-        """From Transformers' [batch, heads, tokens, width] to its [batch, tokens, heads, width]."""
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None
+    ) -> Tensor:
+        """From [batch, heads, tokens, width] to [batch, tokens, heads, width]. `logits` are learned sinks."""
 
     def finish(self) -> None:  # noqa: B027
         """After the last layer."""

@@ -1,5 +1,7 @@
 """Filling the cache from a prompt in chunks, each run only as deep as it can still reach the end."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..kernels.layout import Span
@@ -13,16 +15,21 @@ def chunk_tokens(device_type: str) -> int:
     return 512 if device_type == "cpu" else 4096
 
 
-def reach(layers: Layers, slack: int) -> list[float]:
+def reach(layers: Layers, sources: Sequence[int | None], slack: int) -> list[float]:
     """For each layer, how many tokens before the first wanted output need their keys there.
 
     The top layer needs a window's worth, plus `slack` for rolling back. Its keys come from the outputs of the layer
-    below, which needs a window more, and so on down. A full head needs everything.
+    below, which needs a window more, and so on down. A full head needs everything. A layer that uses another's keys
+    passes its need on to that one.
     """
     needed: float = slack
-    result = []
-    for groups in reversed(layers):
-        needed += max(np.inf if rule.window is None else rule.window - 1 for rule, _ in groups)
+    result, passed_on = [], [0.0] * len(layers)
+    for layer, groups in reversed(list(enumerate(layers))):
+        keys = needed + max((np.inf if rule.window is None else rule.window - 1 for rule, _ in groups), default=0)
+        if sources and (source := sources[layer]) is not None:
+            passed_on[source] = max(passed_on[source], keys)
+        else:
+            needed = max(keys, passed_on[layer])
         result.append(needed)
     return result[::-1]
 

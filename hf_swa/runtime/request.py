@@ -29,7 +29,8 @@ class Request:
     """
 
     def __init__(self, base: Any, attachment: Attachment, kwargs: dict[str, Any], pins: Any) -> None:
-        self.base, self.config, self.attachment, self.kwargs = base, base.config, attachment, kwargs
+        self.base, self.attachment, self.kwargs = base, attachment, kwargs
+        self.config = base.config.get_text_config() if attachment.spec.decoder else base.config
         self.keep: int = kwargs.pop("swa_keep", 0)
         self.generation: Generation = kwargs.pop("swa_generation", None) or Generation(has_begun=True)
         self.as_tuple = kwargs.pop("return_dict", self.config.return_dict) is False
@@ -41,13 +42,17 @@ class Request:
         is_step = cache is not None and cache.state is not None and self.generation.has_begun
         is_step = is_step and tokens.first.shape[1] == 1 and not isinstance(pins, Tensor)
         self.is_regular_step = is_step and self.generation.is_regular
-        self.may_read = not torch.compiler.is_compiling() and (not is_step or self._nears_end_of_table())
+        self.may_read = not torch.compiler.is_compiling() and (not is_step or self._may_turn())
         self.state, self.extent = self._recall(tokens.first)
         if self.is_regular_step and self.generation.follows_counts:
             tokens = Tokens({name: value for name, value in tokens.inputs.items() if name != "position_ids"})
         elif not self.is_regular_step:
             tokens = self._with_pins(self._with_mask(self._without_resent(tokens), mask), pins)
-        self.tokens = tokens if attachment.family.rotary else self._fit_table(tokens, given is not None)
+        self.tokens = self._fit_table(tokens, given is not None) if attachment.table else tokens
+        self.is_past_switch = False
+        self.highest = (
+            self._highest() if attachment.spec.rope_switch is None else self._switch(attachment.spec.rope_switch)
+        )
 
     def option(self, name: str) -> Any:
         value = self.kwargs.get(name)
@@ -56,34 +61,62 @@ class Request:
     def _refuse_unsupported(self) -> None:
         if self.option("output_attentions"):
             raise UnsupportedError("a patched model has no output_attentions: it never forms the attention matrix")
-        if self.option("is_causal") is (is_encoder := self.attachment.family.encoder):
+        if self.option("is_causal") is (is_encoder := self.attachment.spec.is_encoder):
             raise UnsupportedError(f"a patched model keeps its own direction, so it has no is_causal={is_encoder}")
 
     def _take_cache(self, given: Any) -> WindowCache | None:
-        if self.attachment.family.encoder:
+        if self.attachment.spec.is_encoder:
             return None
         if torch.compiler.is_exporting() or "_is_replica" in self.base.__dict__:
             if given is not None or self.kwargs.get("use_cache"):
                 raise UnsupportedError("a patched model has no cache under torch.export or DataParallel")
             return None
-        cache = None if given is None else WindowCache.adopt(given, self.attachment.layers, self.config)
+        cache = None if given is None else WindowCache.adopt(given, self.attachment.stored, self.config)
         if self.base.training and torch.is_grad_enabled() and _recomputes_layers(self.base):
             if cache is not None and cache.get_seq_length():
                 raise UnsupportedError("a cache cannot be continued under gradient checkpointing")
             return None
-        return WindowCache(self.attachment.layers) if cache is None and self.option("use_cache") else cache
+        return WindowCache(self.attachment.stored) if cache is None and self.option("use_cache") else cache
 
-    def _nears_end_of_table(self) -> bool:
-        has_table = self.cache is not None and not self.attachment.family.rotary
-        return has_table and self.cache is not None and self.cache.extent.position + 1 >= self.attachment.context
+    def _may_turn(self) -> bool:
+        """Whether a step could take the model past its table of positions, or to longrope's other frequencies."""
+        assert self.cache is not None
+        if self.attachment.spec.rope_switch is not None:
+            return True
+        return 0 < self.attachment.table <= self.cache.extent.position + 1
+
+    def _highest(self) -> int | None:
+        """A bound on the positions, if the host has one."""
+        if torch.compiler.is_compiling() or self.attachment.table:
+            return None
+        if self.tokens.positions is None:
+            return self.extent.tokens + self.tokens.first.shape[1]
+        return int(self.tokens.positions.max()) if self.may_read else None
+
+    def _switch(self, switch: int) -> Tensor | int:
+        """The highest position, which chooses longrope's frequencies. A cache cannot follow a change of them."""
+        highest, cache = self._number(self.state, self.extent, self.tokens)[0].positions.max(), self.cache
+        if cache is not None and cache.state is not None:
+            message = (
+                f"this model's longrope frequencies change past position {switch}, and the cache holds keys with the "
+                "others; run the text again without it, as generate does when it has the input_ids"
+            )
+            is_fine = (self.state.columns == 0) | ((highest >= switch) == cache.is_past_switch)
+            require(is_fine, self.may_read, UnsupportedError, message)
+        if not self.may_read:
+            if cache is not None and cache.state is None:
+                raise UnsupportedError("a model with longrope must read its prompt before it is compiled with a cache")
+            return highest
+        self.is_past_switch = int(highest) >= switch
+        return int(highest)
 
     def _recall(self, like: Tensor) -> tuple[BatchState, Extent]:
         cache, attachment, batch = self.cache, self.attachment, like.shape[0]
         if cache is not None and cache.batch_size not in (-1, batch) and self.may_read and not cache.get_seq_length():
             cache.clear()
         if cache is None or cache.state is None:
-            remembers = cache is not None and attachment.is_endless and not attachment.family.rotary
-            state = BatchState.empty(batch, attachment.pattern.sinks, attachment.context * remembers, like.device)
+            remembers = cache is not None and attachment.is_endless
+            state = BatchState.empty(batch, attachment.pattern.sinks, attachment.table * remembers, like.device)
             return state.widened(cache.static_length or 0) if cache is not None else state, Extent()
         if cache.batch_size != batch:
             raise InputError(
@@ -153,7 +186,7 @@ class Request:
     def _fit_table(self, tokens: Tokens, continues: bool) -> Tokens:
         """Keep the positions within a learned table, reading the latest tokens again where they run out."""
         attachment, state, positions, real = self.attachment, self.state, tokens.positions, tokens.real
-        if positions is not None and (offset := attachment.family.first_position(self.config)):
+        if positions is not None and (offset := attachment.spec.first_position):
             lowest = positions if real is None else positions.masked_fill(~real, offset)
             tokens = tokens._replace(positions=positions - lowest.amin(1, keepdim=True).clamp(max=offset))  # or from 0
         elif positions is not None and state.text.shape[1]:
@@ -164,11 +197,11 @@ class Request:
         if not self.may_read:
             return tokens
         placement, after, extent = self._number(state, self.extent, tokens)
-        if extent.position < attachment.context:
+        if extent.position < attachment.table:
             return tokens
         cache = self.cache
         obstacles = {
-            "a window does not extend it": attachment.family.encoder,
+            "a window does not extend it": attachment.spec.is_encoder,
             "going on needs every head windowed, and window + sinks below that": not attachment.is_endless,
             "only generate, or a call that continues a cache, can go on": cache is None or not continues,
             "a static cache cannot go on past it": cache is not None and cache.static_length is not None,
@@ -177,7 +210,7 @@ class Request:
             "assisted decoding cannot go on past it": cache is not None and cache.recording_from is not None,
         }
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
-            raise endless.refuse(extent.position, attachment.context, reason)
+            raise endless.refuse(extent.position, attachment.table, reason)
         self.restart = endless.Restart(state, after, extent, placement, tokens, attachment.pattern)
         return self.restart.tokens
 
@@ -207,10 +240,9 @@ class Request:
             require(total <= MAX_PINS, self.may_read, InputError, message)
             most = int(total[:, -1].max()) if self.may_read else min(before.pins.shape[1] + pinned.shape[1], MAX_PINS)
             placement, state = state.widened(pins=most).pin(placement, pinned, total)
-        if self.attachment.is_recurrent and not self.is_regular_step:
+        if self.attachment.spec.is_recurrent and not self.is_regular_step:
             self._check_recurrent(state, placement)
-        if not (self.may_read or self.attachment.family.rotary):
-            table = self.attachment.context
+        if (table := self.attachment.table) and not self.may_read:
             message = f"a compiled call, a static cache or a jump cannot go past this model's {table} learned positions"
             require(placement.positions < table, False, UnsupportedError, message)
         return placement, state, extent

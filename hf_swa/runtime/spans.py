@@ -48,6 +48,7 @@ class SpanPlan(Plan):
         super().__init__(model)
         self.continuation, self.depth = continuation, depth
         self.packed = packed_layout(placement, before)
+        self.shared: dict[int, list[Tensor]] = {}
         self.is_fresh, self.short_mask = False, None
         if not torch.compiler.is_compiling():
             self._look_at(Layout.of(self.packed, placement.index.shape[1], before.sinks), placement.index)
@@ -73,20 +74,24 @@ class SpanPlan(Plan):
                 index.device
             )
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None
+    ) -> Tensor:
         spec, goes_on = self.model.specs[layer], self.continuation
         check_heads(spec, k)
         if not torch.compiler.is_compiling():  # which forbids side effects in a recomputed layer
             self.layers_run += 1
-        store = None if goes_on is None else goes_on.cache.store(layer, goes_on.batch, k)
-        if layer + 1 == self.depth:
+        source = self.model.sources[layer] if self.model.sources else None
+        store = None if goes_on is None or source is not None else goes_on.cache.store(layer, goes_on.batch, k)
+        if self.depth is not None and layer + 1 >= self.depth:
             self._write(store, layer, k, v)
             raise DeepEnough
-        if self.is_fresh and _sees_all(spec, k.shape[2]):
+        if self.is_fresh and logits is None and _sees_all(spec, k.shape[2]):
             out = _stock_attention(q, k, v, self.short_mask, not spec.two_sided, scale, dropout)
         else:
+            past = self._past(store, layer) if source is None else self.shared.get(source, [])
             seed = torch.randint(2**62, (), device="cpu") if dropout else None
-            tensors = self._past(store, layer), self.packed, self.model.frequencies.get(spec.frequencies), seed
+            tensors = past, self.packed, self.model.frequencies.get(spec.frequencies), seed, logits
             out = operators.attend(q, k, v, *tensors, self.model.texts[layer], self.model.backend, scale, dropout)[0]
         self._write(store, layer, k, v)
         return out
@@ -94,7 +99,10 @@ class SpanPlan(Plan):
     def _past(self, store: Store | None, layer: int) -> list[Tensor]:
         if store is None or self.continuation is None or not self.reads:
             return []
-        return [store.read(block, self.reads[block.rule], self.continuation.rows) for block in store.blocks[layer]]
+        past = [store.read(block, self.reads[block.rule], self.continuation.rows) for block in store.blocks[layer]]
+        if layer in self.model.sources:  # later layers need it as it was before the write
+            self.shared[layer] = [entries.clone() for entries in past]
+        return past
 
     def _write(self, store: Store | None, layer: int, k: Tensor, v: Tensor) -> None:
         if store is not None and self.continuation is not None:

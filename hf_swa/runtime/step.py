@@ -28,30 +28,35 @@ class StepPlan(Plan):
         self.layers: dict[int, tuple[Any, ...]] = {}
         self.unfinished: list[tuple[Store, tuple[Tensor, Tensor]]] = []
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None
+    ) -> Tensor:
         self.layers_run += 1
+        if self.model.sources and (source := self.model.sources[layer]) is not None:
+            store, _, decode, where, sizes, softcap = self.layers[source]
+            return decode(q, store.entries, where, sizes, scale, softcap, logits)
         if layer not in self.layers:
-            self._begin(layer, k)
+            self._begin(layer, k, logits is not None)
         store, rows, decode, where, sizes, softcap = self.layers[layer]
-        return decode(q, store.write_token(rows, k, v), where, sizes, scale, softcap)
+        return decode(q, store.write_token(rows, k, v), where, sizes, scale, softcap, logits)
 
     def finish(self) -> None:
         for store, undo in self.unfinished:
             store.end_step(*undo)
 
-    def _begin(self, layer: int, k: Tensor) -> None:
+    def _begin(self, layer: int, k: Tensor, has_logits: bool) -> None:
         spec, device, schedule = self.model.specs[layer], k.device, self.schedule
         check_heads(spec, k)
         store = self.cache.store(layer, k.shape[0], k)
         rings, rotary = [schedule.rings[rule] for rule in store.rules_used], self.model.rotary(spec)
         rotation = None
         if rotary is not None and any(ring.anchors is not None for ring in rings):
-            rotation = schedule.rotation(spec.frequencies, rotary, device)
+            rotation = schedule.rotation(spec[2:], rotary, device)
         is_wrapped = any(ring.spare is not None for ring in rings)
         rows, undo = store.begin_step(schedule.table(is_wrapped, rotation is not None, device), rotation)
         if undo is not None:
             self.unfinished.append((store, undo))
-        kernels = choose(self.model.backend, device, k.dtype, k.shape[3], 0.0, bool(spec.softcap))
+        kernels = choose(self.model.backend, device, k.dtype, k.shape[3], 0.0, bool(spec.softcap) or has_logits)
         decode: Callable[..., Tensor] = lambda *arguments: operators.decode(*arguments, kernels)  # noqa: E731
         if not torch.compiler.is_compiling():  # the same, without the dispatcher's time
             decode = backend(kernels).decode

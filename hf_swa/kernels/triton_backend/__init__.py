@@ -57,7 +57,9 @@ def _has_kernel(part: Part, q: Tensor, k: Tensor) -> bool:
     if part.mask.packing or part.mask.right != 0 or (part.mask.left is None and k[part.keys].shape[1] == q.shape[1]):
         return False
     return all(
-        mask.bias is None and k[keys].shape[1] <= MAX_SINKS and (not turn or turn.cos.shape[-1] == q.shape[-1])
+        mask.bias is None
+        and k[keys].shape[1] <= MAX_SINKS
+        and (not turn or (turn.cos.shape[-1] == q.shape[-1] and not turn.interleaved))
         for _, keys, mask, turn, _ in part.anchors
     )
 
@@ -66,7 +68,7 @@ def _launch(part: Part, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[
     """The kernels' tensors, [rows, KV heads, (query heads of each,) tokens, width], sizes, and sinks' sizes."""
     extras: list[Any] = [None] * 4
     for _, keys, _, query_rotation, key_rotation in part.anchors:
-        sinks = rotated(k[keys], key_rotation).transpose(1, 2), v[keys].transpose(1, 2), *(query_rotation or ())
+        sinks = rotated(k[keys], key_rotation).transpose(1, 2), v[keys].transpose(1, 2), *(query_rotation or ())[:2]
         extras[: len(sinks)] = [x.contiguous() for x in sinks]
     k, v = (_dense(x[part.keys]).transpose(1, 2) for x in (k, v))
     q, (_, length, heads, width) = _dense(q).unflatten(2, (k.shape[1], -1)).permute(0, 2, 3, 1, 4), q.shape
@@ -131,7 +133,7 @@ class Triton(Backend):
         return dq
 
     def decode(
-        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, softcap: float | None
+        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, *_: Any
     ) -> Tensor:
         (starts, lengths, _), (batch, heads, _, width) = where, q.shape
         block = 16 if INTERPRETED else 64 if width <= 128 else 32
