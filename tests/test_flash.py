@@ -13,10 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 
 import hf_swa
 from eval.contenders import SHAPES, quarter_of_heads
+from hf_swa.evaluation.reading import LINEAR_SDPA
 from hf_swa.kernels import flash, operators
 
 from . import fake_cuda, flash_stand_in
-from .models import DEVICE, HYBRID, close, left_padded, pair, tokens
+from .models import DEVICE, HYBRID, close, left_padded, pair, tiny, tokens
 from .test_attention import attend
 from .test_training import gradients
 
@@ -177,3 +178,17 @@ def test_both_passes_on_padded_32k_rows_are_linear_in_memory(dtype, monkeypatch)
     assert [(x.shape, x.dtype, x.is_cuda) for x in (dq, dk)] == [((2, 2**15, n, 128), dtype, True) for n in (32, 8)]
     assert ("_flash_attention_backward" in card.calls) == (dtype in flash.DTYPES)
     assert card.peak - before < 14 * dq.nbytes  # the scores of the full heads alone would be 64 times that
+
+
+def test_evaluation_hands_a_stock_model_no_grouped_queries_that_a_card_would_compute_densely(monkeypatch, no_grad):
+    model, ids, sdpa, heads = tiny(), tokens(1, 20), torch.nn.functional.scaled_dot_product_attention, []
+    expected = model(ids).logits
+    model.set_attn_implementation(LINEAR_SDPA)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(flash, "DTYPES", ())
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention", lambda *x, **y: heads.append(x[1].shape[1]) or sdpa(*x, **y)
+    )
+    cache = model(ids[:, :9]).past_key_values
+    close(model(ids[:, 9:], past_key_values=cache).logits, expected[:, 9:])
+    assert heads == [8] * 6

@@ -1,5 +1,6 @@
 """Running one patched model under other rules than its own: as its own teacher, or with gates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..spec.layers import own_groups
 class _Gated:
     """Each KV head's output is `gate * full + (1 - gate) * windowed`."""
 
-    def __init__(self, full: SpanPlan, windowed: SpanPlan, gates: Tensor) -> None:
+    def __init__(self, full: SpanPlan, windowed: SpanPlan, gates: Sequence[Tensor]) -> None:
         self.full, self.windowed, self.gates = full, windowed, gates
         self.model = full.model
 
@@ -23,9 +24,7 @@ class _Gated:
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None
     ) -> Tensor:
         full, windowed = (plan.attend(layer, q, k, v, scale, dropout, logits) for plan in (self.full, self.windowed))
-        source = self.model.sources[layer] if self.model.sources else None  # whose pattern it follows
-        gates = self.gates[layer if source is None else source][: k.shape[1]]
-        gates = gates.to(full.device).repeat_interleave(q.shape[1] // k.shape[1])[:, None]
+        gates = self.gates[layer].to(full.device).repeat_interleave(q.shape[1] // k.shape[1])[:, None]
         return torch.lerp(windowed.to(gates.dtype), full.to(gates.dtype), gates).to(full.dtype)
 
 
@@ -46,6 +45,6 @@ def unpatched_plan(model: Any, position_ids: Tensor) -> SpanPlan:
     return _plan(model, position_ids, is_patched=False)
 
 
-def gated_plan(model: Any, position_ids: Tensor, gates: Tensor) -> _Gated:
+def gated_plan(model: Any, position_ids: Tensor, gates: Sequence[Tensor]) -> _Gated:
     """Pass as `swa_plan=` to blend the unpatched and the patched attention by `gates`, [layers, KV heads]."""
     return _Gated(unpatched_plan(model, position_ids), _plan(model, position_ids, is_patched=True), gates)

@@ -1,6 +1,5 @@
 """The KV cache: what each row has seen, which slot holds which token, and the storage."""
 
-from .slots import allocated_slots
 from .window import WindowCache
 
-__all__ = ["WindowCache", "allocated_slots"]
+__all__ = ["WindowCache"]

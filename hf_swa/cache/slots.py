@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..spec.pattern import Layers, Rule
+from ..spec.pattern import Rule
 
 NOWHERE = -(2**40)  # as a token, padding; as a slot, none. It stays negative whatever is added
-MAX_ROOM = 16
 NO_WINDOW = 2**60
 
 
@@ -64,18 +63,3 @@ class Slots(NamedTuple):
         tokens = torch.maximum(before, after) - self.window - torch.arange(1, self.room + 1, device=before.device)
         tokens = tokens.masked_fill((tokens < self.sinks) | (tokens >= torch.minimum(before, after)), NOWHERE)
         return self.holding(tokens, before), self.holding(tokens, after)
-
-
-def usual_room(layers: Layers) -> int:
-    return min(max(group.rule.window or 0 for groups in layers for group in groups) // 8 + 2, MAX_ROOM)
-
-
-def grown(tokens: int) -> int:
-    """Storage grows in steps of about 3%."""
-    return tokens + max(tokens // 32, 32)
-
-
-def allocated_slots(layers: Layers, length: int) -> int:
-    """The most that a cache allocates for one row of `length` tokens, summed over all KV heads."""
-    capacity = Capacity(grown(length), 0, usual_room(layers))
-    return sum(len(heads) * Slots.of(rule, capacity).size for groups in layers for rule, heads in groups)

@@ -9,9 +9,10 @@ from transformers import Cache, DynamicCache, StaticCache
 
 from ..errors import InputError, RollbackError, UnsupportedError
 from ..spec.pattern import Layers
+from ..spec.sizes import MAX_ROOM, grown, usual_room
 from .checks import require
 from .layers import LayerView, ShellLayer
-from .slots import MAX_ROOM, Capacity, grown, usual_room
+from .slots import Capacity
 from .state import BatchState
 from .store import Store
 from .stores import Stores
