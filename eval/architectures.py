@@ -1,66 +1,56 @@
-"""Try `patch` on every causal architecture of the installed Transformers, and write the lists in docs/models.md.
+"""Inspect every causal architecture of the installed Transformers, and write the lists in docs/models.md.
 
-The tests compare each architecture that it accepts with the dense reference.
+tests/test_sweep.py compares each one that is accepted with a reference.
 """
 
 import contextlib
 import re
-import warnings
 from collections import defaultdict
 from importlib.metadata import version
 from typing import Any
 
-import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import hf_swa
+from hf_swa import UnsupportedError
+from hf_swa.models.inspection import model_spec
 
+from .miniatures import miniature_config
 from .pages import fill
 
-
-def causal_types() -> list[str]:
-    return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-
-
-def _model(name: str, build: bool) -> Any:
-    """Without weights. If it is not built, or cannot be from its defaults, a bare model that has its config."""
-    try:
-        config = CONFIG_MAPPING[name]()
-    except Exception:  # a few configs have no defaults
-        config = object.__new__(CONFIG_MAPPING[name])
-    if name == "ministral":  # whose defaults leave it unset
-        config.head_dim = 128
-    if build:
-        with contextlib.suppress(Exception), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config)
-    model = object.__new__(PreTrainedModel)
-    torch.nn.Module.__init__(model)
-    model.config, model.base_model_prefix = config, "model"
-    return model
+MULTIMODAL = ("llava", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")  # not listed as causal
+EXAMPLES = 3
 
 
-def refusal(name: str, build: bool) -> str | None:
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            hf_swa.patch(_model(name, build), window=8)
-        except hf_swa.UnsupportedError as error:
-            return str(error)
+def names() -> list[str]:
+    return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL})
+
+
+def config_of(name: str) -> Any:
+    """None for the few that have no working defaults."""
+    for make in (miniature_config, lambda name: CONFIG_MAPPING[name]()):
+        with contextlib.suppress(Exception):
+            return (config := make(name)).get_text_config() and config
     return None
 
 
 def main() -> None:
-    groups = defaultdict(list)
-    for name in causal_types():
-        reason = refusal(name, build=True)
-        assert reason is None or "this " in reason or "architecture" in reason, f"{name}: {reason}"
-        feature = reason and re.search(r"uses (.*), which", reason)
-        groups[
-            "Supported" if not reason else f"Refused for {feature[1]}" if feature else "Refused as not in the table"
-        ].append(name)
-    order = sorted(groups, key=lambda title: (title != "Supported", title == "Refused as not in the table"))
-    lines = [f"- **{title}** ({len(groups[title])}): {', '.join(f'`{x}`' for x in groups[title])}" for title in order]
-    fill("models.md", "sweep", f"With Transformers {version('transformers')}:\n\n" + "\n".join(lines))
+    accepted, refused = defaultdict(list), defaultdict(list)
+    for name, config in ((name, config) for name in names() if (config := config_of(name))):
+        try:
+            spec = model_spec(config)
+        except UnsupportedError as error:
+            refused[re.findall(r"(?s)uses (.*?)(?: \(|, which)", str(error))[0]].append(f"`{name}`")
+        else:
+            kind = "Encoders" if spec.is_encoder else "Multimodal" if spec.media_inputs else "Causal"
+            accepted[kind].append(f"`{name}`")
+    lines = [f"- **{kind}** ({len(found)}): {', '.join(found)}" for kind, found in sorted(accepted.items())]
+    fill("models.md", "supported", f"With Transformers {version('transformers')}:\n\n" + "\n".join(lines))
+    rows = [
+        f"| {feature[0].upper()}{feature[1:]} | {len(found)} | {', '.join(found[:EXAMPLES])} |"
+        for feature, found in sorted(refused.items(), key=lambda item: -len(item[1]))
+    ]
+    fill("models.md", "refused", "\n".join(["| The model uses | Architectures | Such as |", "|---|---|---|", *rows]))
 
 
 if __name__ == "__main__":

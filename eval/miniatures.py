@@ -31,13 +31,24 @@ _SIZES = {
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()} | {"num_hidden_layers": LAYERS}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
-_SHARED = {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_SHARED = {
+    "num_hidden_layers": 6,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+}
 _GEMMA_4 = _SHARED | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 # Where the defaults build no model, or leave out what the published ones have.
 SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "zaya": {"num_experts_per_tok": 1},
     "longcat_flash": {"num_layers": 2, "head_dim": 8},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
+    "dbrx": {"d_model": 64, "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "emu3": {"vocabulary_map": {"<image>": 127}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 8, "embed_dim": 4},
+    "phi4_multimodal_audio": {"num_blocks": 1}
+    | dict.fromkeys(("ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"), 64),
+    "roc_bert": dict.fromkeys(("pronunciation_vocab_size", "shape_vocab_size"), 8),
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gemma3n_text": _SHARED | {"activation_sparsity_pattern": [0.5] * 6, "intermediate_size": 32},
     "gemma4_text": _GEMMA_4,

@@ -1,4 +1,4 @@
-"""Calls of a patched model that also reads images or sound. Text goes on to the patch, and the rest is refused."""
+"""The inputs of a patched base model. Text goes on to the patch, and images and sound are refused."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,14 @@ from ..errors import UnsupportedError
 from ..runtime.attachment import attachment_of
 from .forward import base_forward
 
-_FOR_THE_HEAD = ("labels", "logits_to_keep")
-
 
 def text_forward(
     base: Any, forward: Callable[..., Any], /, *, global_attention_mask: Tensor | None = None, **kwargs: Any
 ) -> Any:
     if attachment := attachment_of(base):
+        kwargs.pop("logits_to_keep", None)  # with it, some models give their last layers fewer queries than keys
         for name in attachment.spec.media_inputs:
-            if name not in _FOR_THE_HEAD and _holds_media(name, kwargs.get(name)):
+            if name not in ("labels", "logits_to_keep") and _holds_media(name, kwargs.get(name)):
                 raise UnsupportedError(
                     f"a patched model reads text alone, and takes no images, video or sound ({name}); "
                     "hf_swa.unpatch(model) brings those back"

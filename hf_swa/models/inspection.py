@@ -22,7 +22,7 @@ from .heads import head_of, lora_targets
 from .parts import auto_class, code_of, is_encoder, stock_classes, stock_config, transformers_models
 from .positions import RotaryFinder
 from .probe import PassThrough, Run, Seen, Unsupported, run, same
-from .scores import check_scores, check_token_types, reach_of
+from .scores import check_scores, reach_of
 from .spec import LayerSpec, ModelSpec
 from .twin import build_twin, bypass_mixers
 
@@ -166,8 +166,8 @@ def _windows(base: Any, ids: Tensor, whole: Run, media: tuple[str, ...]) -> list
         raise Unsupported("causal attention in an encoder" if both_ways else "bidirectional attention")
     if types := {name: ids * 0 for name in media if name.endswith("token_type_ids")}:
         typed = run(base, ids, None, torch.ones_like(ids), **types)
-        for calls in zip(whole.calls, typed.calls, strict=True):
-            check_token_types(*calls)
+        if [reach_of(call) for call in typed.calls] != reaches:  # a processor gives types to a plain text too
+            raise Unsupported("bidirectional attention over the prompt")
     for call in {(type(call.module), call.q.shape, call.k.shape, *call.options): call for call in whole.calls}.values():
         check_scores(call)
     return [window for window, _ in reaches]

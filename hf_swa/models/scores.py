@@ -16,22 +16,30 @@ FAR = 2**31
 _HARMLESS = ("position_ids", "cache_position", "s_aux")
 
 
+class _Index(Tensor):
+    """Where a mask's rule looks a token up in a table, a token past its end counts as the last one."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__ and isinstance(args[1], tuple):
+            sizes = zip(args[1], args[0].shape, strict=False)
+            args = args[0], tuple(x.clamp(max=size - 1) if isinstance(x, cls) else x for x, size in sizes)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
 @functools.lru_cache(maxsize=4)
 def _reach(rule: Callable[..., Tensor]) -> tuple[int | None, bool]:
     def shows(query: Tensor, key: Tensor) -> Tensor:
-        return rule(torch.tensor(0), torch.tensor(0), query, key)
+        return rule(torch.tensor(0), torch.tensor(0), query.as_subclass(_Index), key.as_subclass(_Index))
 
     def hides(distance: int) -> bool:
         return not shows(torch.tensor(FAR), torch.tensor(FAR - distance))
 
-    try:
-        window = bisect.bisect_left(range(FAR), True, key=hides) if hides(FAR) else None
-        steps = torch.cat([torch.arange(40), 2 ** torch.arange(6, 30) + 1, 2 ** torch.arange(6, 30)])
-        query = torch.cat([steps, steps + (window or 0)])[:, None]
-        key = torch.cat([steps.expand(len(query), -1), query - steps, query - (window or 0) + steps], 1).clamp(min=0)
-        shown = shows(query, key).expand_as(key)
-    except IndexError:
-        raise Unsupported("a mask that depends on the tokens") from None
+    window = bisect.bisect_left(range(FAR), True, key=hides) if hides(FAR) else None
+    steps = torch.cat([torch.arange(40), 2 ** torch.arange(6, 30) + 1, 2 ** torch.arange(6, 30)])
+    query = torch.cat([steps, steps + (window or 0)])[:, None]
+    key = torch.cat([steps.expand(len(query), -1), query - steps, query - (window or 0) + steps], 1).clamp(min=0)
+    shown = shows(query, key).expand_as(key)
     if shown.all():
         return None, True
     if window == 0 or not torch.equal(shown, (key <= query) & (query - key < (window or 2 * FAR))):
@@ -41,18 +49,10 @@ def _reach(rule: Callable[..., Tensor]) -> tuple[int | None, bool]:
 
 def reach_of(call: Seen) -> tuple[int | None, bool]:
     """The layer's own window, and whether it sees both ways."""
-    if (rule := getattr(call.mask, "rule", None)) is None:
+    views = call.mask, getattr(call.mask, "_base", None)
+    if (rule := next((mask.rule for mask in views if hasattr(mask, "rule")), None)) is None:
         raise Unsupported("an attention mask of its own making")
     return _reach(rule)
-
-
-def check_token_types(plain: Seen, typed: Seen) -> None:
-    """A multimodal model's processor gives types to a plain text too. They must leave its mask as it is."""
-    zero, index = torch.tensor(0), torch.arange(plain.q.shape[2])
-    rules = (getattr(call.mask, "rule", None) for call in (plain, typed))
-    masks = [rule(zero, zero, index[:, None], index[None]) for rule in rules if rule]
-    if len(masks) < 2 or (masks[0] != masks[1]).any():
-        raise Unsupported("bidirectional attention over the prompt")
 
 
 def check_scores(call: Seen) -> None:
