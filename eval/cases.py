@@ -17,6 +17,7 @@ from hf_swa.kernels.spec import AttentionSpec
 from hf_swa.runtime.attachment import ModelAttention
 from hf_swa.runtime.attention import attention
 from hf_swa.runtime.spans import SpanPlan
+from hf_swa.spec.layers import LayerSpec, resolve
 
 from .contenders import build, longformer, native, patched, quarter_of_heads, roberta
 from .timing import Trial, call, check_agreement, generation, lora_step, prompts
@@ -25,7 +26,9 @@ from .timing import Trial, call, check_agreement, generation, lora_step, prompts
 def attention_layer(pattern: Pattern, keys: torch.Tensor, backend: str, inv_freq: torch.Tensor | None = None) -> Any:
     """One layer's attention by itself, for unpadded rows in the shape of `keys`."""
     rows, heads, length, _ = keys.shape
-    spec = AttentionSpec(pattern.resolve([None], heads)[0], pattern.sinks, None if inv_freq is None else "inv_freq")
+    spec = AttentionSpec(
+        resolve(pattern, [LayerSpec(None, kv_heads=heads)])[0], pattern.sinks, None if inv_freq is None else "inv_freq"
+    )
     model = ModelAttention((spec,), (spec.to_json(),), {"inv_freq": inv_freq}, backend)
     before = BatchState.empty(rows, pattern.sinks, 0, keys.device)
     plan = SpanPlan(model, before.advance(length, None, None)[0], before)

@@ -4,7 +4,6 @@ The text runs as two rows. The second has the positions from which each token se
 those. Both rows get the same output from attention, so they differ in nothing else.
 """
 
-import copy
 import sys
 
 import torch
@@ -34,9 +33,11 @@ AttentionMaskInterface.register("stock_reference", eager_mask)
 
 def reference_logits(model, ids, window, sinks=0, full_heads=None):
     """Of one text, for an unpatched model."""
-    model, positions = copy.deepcopy(model), torch.arange(len(ids))
-    model.config.get_text_config()._attn_implementation = "stock_reference"
+    config, positions = model.config.get_text_config(), torch.arange(len(ids))
+    before, config._attn_implementation = config._attn_implementation, "stock_reference"
     rotates = any("inv_freq" in name for name, _ in model.named_buffers())
     positions = torch.stack([positions, positions.clamp(max=window + sinks - 1) if rotates else positions])
     ids, rule = ids.repeat(2, 1), (window, sinks, full_heads or {}, {})
-    return model(ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False, rule=rule).logits[0]
+    out = model(ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False, rule=rule)
+    config._attn_implementation = before
+    return out.logits[0]

@@ -12,9 +12,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 import hf_swa
 
-from .models import DEVICE, FIXTURES, HYBRID, close, pair, tiny, tokens
+from .models import DEVICE, HYBRID, close, pair, tiny, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+FAMILIES = "gemma3_text", "gpt2", "llama", "qwen3_moe"
 
 
 def python(code, *arguments):
@@ -23,8 +24,8 @@ def python(code, *arguments):
     ).stdout
 
 
-@pytest.mark.parametrize("family", FIXTURES)
-def test_every_family_reloads_as_the_patched_model(family, tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sharded_checkpoint_reloads_as_the_patched_model(family, tmp_path):
     (model, reference), ids = pair(family, **HYBRID), tokens(1, 30)
     (tmp_path / "notes.txt").write_text("mine")
     model.save_pretrained(tmp_path, max_shard_size="50KB")
@@ -67,10 +68,10 @@ print("\\n", json.dumps([errors, model(torch.arange(40)[None]).logits.tolist()])
 
 
 def test_a_new_process_fails_without_the_plugin_and_agrees_with_it(tmp_path):
-    for family in FIXTURES:
+    for family in FAMILIES:
         pair(family)[0].save_pretrained(tmp_path / family)
     errors, logits = json.loads(python(NEW_PROCESS, tmp_path).splitlines()[-1])
-    assert len(errors) == 4 * len(FIXTURES)
+    assert len(errors) == 4 * len(FAMILIES)
     assert all("trust_remote_code=True" in error or "import hf_swa" in error for error in errors)
     close(torch.tensor(logits), pair("qwen3_moe")[0].cpu()(torch.arange(40)[None]).logits)
 

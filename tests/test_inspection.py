@@ -22,12 +22,20 @@ IDS = tokens(1, 20).cpu()
 
 def test_the_layers_of_a_gemma_4():
     local, wide = (
-        RotarySpec("rotary_emb", f"{kind}_attention_inv_freq", 0, width) for kind, width in (("sliding", 16), ("full", 32))
+        RotarySpec("rotary_emb", f"{kind}_attention_inv_freq", 0, width)
+        for kind, width in (("sliding", 16), ("full", 32))
     )
     spec = model_spec(miniature_config("gemma4_text"))
     assert spec.layers[:2] == (LayerSpec(9, 4, 2, 16, 16, local), LayerSpec(None, 4, 1, 32, 32, wide))
     assert spec.sources == [None, None, None, None, 2, 3]
     assert spec == model_spec(miniature("gemma4_text")) == pickle.loads(pickle.dumps(spec))
+
+
+def test_latent_attention_says_how_much_the_stock_cache_holds():
+    model = miniature("deepseek_v3")
+    layer, stock = model_spec(model).layers[0], model(IDS, use_cache=True).past_key_values.layers[0]
+    width = layer.latent_width or layer.kv_heads * (layer.key_width + layer.value_width)
+    assert stock.keys.numel() + stock.values.numel() == width * IDS.shape[1]
 
 
 def test_a_layer_that_shares_keys_follows_the_layer_that_has_them():

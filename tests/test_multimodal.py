@@ -24,7 +24,11 @@ def gemma_3():
     model = miniature("gemma3", mm_tokens_per_image=4, image_token_index=127)
     ids = torch.cat([IDS[:, :3], torch.full((1, 4), 127), IDS[:, 3:]], 1)
     size = model.config.vision_config.image_size
-    return model, {"input_ids": ids, "token_type_ids": (ids == 127).long(), "pixel_values": torch.ones(1, 3, size, size)}
+    return model, {
+        "input_ids": ids,
+        "token_type_ids": (ids == 127).long(),
+        "pixel_values": torch.ones(1, 3, size, size),
+    }
 
 
 def test_images_are_refused_by_name_and_read_again_after_a_reload_and_unpatch(tmp_path):
@@ -73,8 +77,8 @@ def test_the_auto_classes_build_what_they_build_for_the_stock_checkpoint(name, t
         loaded = auto.from_pretrained(tmp_path / "patched", attn_implementation="eager")
         assert type(loaded) is type(auto.from_pretrained(tmp_path / "stock"))
         close(loaded(IDS).logits[0], expected)
-    with pytest.raises(Exception, match="import hf_swa"):
-        type(model).from_pretrained(tmp_path / "patched")
+        with pytest.raises(Exception, match="import hf_swa"):
+            type(loaded).from_pretrained(tmp_path / "patched")
 
 
 @wrappers

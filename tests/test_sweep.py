@@ -62,6 +62,8 @@ def check_encoder(stock, folder):
 
 def reloaded(model, folder):
     model.save_pretrained(folder)
+    with pytest.raises(Exception, match="import hf_swa"):
+        type(model).from_pretrained(folder)
     loaded = hf_swa.load(folder)
     assert type(loaded) is type(model) and hf_swa.get_pattern(loaded) == hf_swa.get_pattern(model)
     weights = loaded.state_dict()

@@ -32,13 +32,11 @@ class Config(hf_swa.CheckpointConfig):
 '''
 # Auto classes stop at the unknown model type. A model's own class only warns about that, but stops at a field of
 # the wrong type, and quotes it.
-GUARDS = {
-    "model_type": MODEL_TYPE,
-    "initializer_range": (
-        "This is a sliding-window checkpoint. Install hf_swa and load it with hf_swa.load(path), "
-        "or with AutoModelForCausalLM after `import hf_swa`."
-    ),
-}
+GUARD = (
+    "This is a sliding-window checkpoint. Install hf_swa and load it with hf_swa.load(path), "
+    "or with AutoModelForCausalLM after `import hf_swa`."
+)
+GUARDED = "initializer_range", "vocab_size"  # the first of these that the text model's config has
 
 
 class PatchedConfig:
@@ -62,9 +60,10 @@ class PatchedConfig:
     def to_json_string(self, use_diff: bool = True) -> str:
         data = json.loads(super().to_json_string(use_diff))  # type: ignore[misc]
         if KEY in data:
-            stock = {name: data[name] for name in [*GUARDS, *["auto_map"] * self.has_own_code] if name in data}
+            stock = {"model_type": data["model_type"], **_guard(self, data)}
+            stock |= {"auto_map": data.get("auto_map", {})} if self.has_own_code else {}
             section = {"format_version": formats.CHECKPOINT.version, "pattern": data[KEY], "stock": stock}
-            data |= {**GUARDS, KEY: section, "auto_map": AUTO_MAP}
+            data |= {"model_type": MODEL_TYPE, KEY: section, "auto_map": AUTO_MAP}
             if data.get("architectures"):
                 data["architectures"] = as_stock(data["architectures"], self.stock_class)
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
@@ -90,6 +89,17 @@ class PatchedConfig:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self.stock_class, self.has_own_code), vars(self)
+
+
+def _guard(config: Any, data: dict[str, Any]) -> dict[str, Any]:
+    """Put the guard into the text model's fields, which some classes read alone, and return what it replaced."""
+    text = config.get_text_config()
+    for name in config.sub_configs:
+        if getattr(config, name, None) is text:
+            return {name: _guard(text, data[name])}
+    name = next(name for name in GUARDED if name in vars(text))
+    data[name] = GUARD
+    return {name: getattr(text, name)}
 
 
 def _blank(stock: type, has_own_code: bool) -> Any:
@@ -149,8 +159,9 @@ def class_of_saved(data: dict[str, Any]) -> Any:
     return patched_class(CONFIG_MAPPING[stock["model_type"]], False)
 
 
-def as_in_memory(data: dict[str, Any], stock_class: type) -> dict[str, Any]:
+def as_in_memory(data: dict[str, Any], stock_class: Any) -> dict[str, Any]:
     """The inverse of `to_json_string`."""
-    fields = {name: value for name, value in data.items() if name not in ("auto_map", *GUARDS)} | stock_fields(data)
+    fields = {name: value for name, value in data.items() if name != "auto_map"} | stock_fields(data)
+    fields |= {name: data[name] | fields[name] for name in stock_class.sub_configs if name in stock_fields(data)}
     pattern = Pattern.from_dict(data[KEY]["pattern"])
     return fields | {KEY: pattern.to_dict(), "architectures": as_auto(data.get("architectures"), stock_class)}

@@ -16,7 +16,7 @@ from ..runtime.attachment import ATTRIBUTE, Attachment, attachment_of
 from ..spec.pattern import DEFAULT_SINKS, Pattern, indices
 from . import adapters, angles, auto, hooks, overrides, saving
 from .config import with_pattern, without_pattern
-from .forward import base_forward, head_forward
+from .forward import head_forward
 from .media import text_forward
 from .origin import origin_of
 
@@ -31,7 +31,6 @@ def make_pattern(
     full_heads: Mapping[int, Iterable[int]] | None = None,
 ) -> Pattern:
     """The pattern that `patch`'s arguments describe for this model."""
-    spec = spec if isinstance(spec, ModelSpec) else model_spec(spec)
     heads: Any = {} if full_heads is None else full_heads
     pattern = Pattern(window, DEFAULT_SINKS if sinks is None else sinks, heads)
     layers = indices("full_layers", () if full_layers is None else full_layers)
@@ -126,7 +125,7 @@ def set_backend(model: Model, name: str) -> Model:
 
 def _wrap_methods(whole: nn.Module, models: list[Any], spec: ModelSpec) -> None:
     top, base = models[0], models[-1]
-    overrides.install(base, "forward", text_forward if spec.media_inputs else base_forward)
+    overrides.install(base, "forward", text_forward)
     for each in models:
         overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
         overrides.install(each, "state_dict", adapters.state_dict)

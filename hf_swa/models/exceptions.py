@@ -20,6 +20,7 @@ _ALIBI, _PHI = Row(refused="ALiBi"), Row(drops_cache=True)
 _ROWS = {
     "bloom": _ALIBI,
     "mpt": _ALIBI,
+    "ergo": Row(refused="rotary angles in float64"),  # which differ from ours only far into a text
     "gemma3_text": Row(key_mapping={"^language_model.": ""}),
     "phi3": _PHI,
     "phi4_multimodal": _PHI,

@@ -135,16 +135,21 @@ def _describe(twin: Any) -> ModelSpec:
     own = inspect.signature(decoder.forward).parameters
     media = tuple(name for name in inspect.signature(base.forward).parameters if name not in own or _MEDIA(name))
     windows = _windows(base, ids, whole, media)
-    is_recurrent = not is_encoder(text) and _is_recurrent(PassThrough(config=twin.config))
+    cache = PassThrough(twin.config)
+    is_recurrent = _is_recurrent(cache)
     if is_recurrent:
-        _check_pieces(base, ids, whole)
+        _check_pieces(base, ids, whole, cache)
         bypass_mixers(twin)
     switches = {x["original_max_position_embeddings"] for x in _rope_settings(text) if x.get("rope_type") == "longrope"}
-    has_table, rotaries, apart = _positions(base, ids, first, context, is_recurrent)
+    has_table, rotaries, apart = _positions(
+        base, ids, first, context, None if is_recurrent or is_encoder(text) else cache
+    )
+    if has_table and is_recurrent:
+        raise Unsupported("learned positions beside a recurrent state")
     if not is_recurrent:
         _check_apart(whole, apart, has_same_angles=not switches)
     return ModelSpec(
-        _layers(text.num_hidden_layers, whole.calls, windows, rotaries),
+        _layers(text.num_hidden_layers, whole.calls, windows, rotaries, cache.widths),
         context,
         *lora_targets(twin, whole.calls, decoder),
         head=head_of(twin, ids[:, :1]),
@@ -182,31 +187,33 @@ def _is_recurrent(cache: PassThrough) -> bool:
     return any(issubclass(kind, LinearAttentionCacheLayerMixin) for kind in kinds)
 
 
-def _positions(base: Any, ids: Tensor, first: int, context: int, is_recurrent: bool) -> tuple[bool, list[Any], Run]:
+def _positions(base: Any, ids: Tensor, first: int, context: int, cache: Any) -> tuple[bool, list[Any], Run]:
     """Whether positions are learned, how each call rotates, and the run: one token at many positions, then `ids`."""
     last = min(context, 2**22) - 1 - first
     spread = torch.tensor([0, 1, 2, 23, 509, last // 3, last]).clamp(max=last)
-    finder, cache = RotaryFinder(base, spread), None
-    if not (is_recurrent or is_encoder(base.config)):
-        cache = PassThrough(config=base.config)
+    finder = RotaryFinder(base, spread)
+    if cache is not None:
         cache.length = last  # shows a model that counts its cache instead of reading position_ids
     rows = torch.cat([ids[0, :1].expand(len(spread)), ids[0]])[:, None]
     apart = run(base, rows, torch.cat([spread, torch.arange(TOKENS)])[:, None] + first, cache=cache)
     hidden = apart.hidden[: len(spread)]
     has_table = not same(hidden, hidden[:1].expand_as(hidden))
-    if has_table and (is_recurrent or any(finder.outputs.values())) or is_encoder(base.config) and not has_table:
+    if has_table and any(finder.outputs.values()) or is_encoder(base.config) and not has_table:
         raise Unsupported("positions that are neither learned nor a plain rotation of queries and keys")
     return has_table, [None if has_table else finder.of(call) for call in apart.calls], apart
 
 
-def _layers(count: int, calls: list[Seen], windows: list[int | None], rotaries: list[Any]) -> tuple[LayerSpec, ...]:
+def _layers(
+    count: int, calls: list[Seen], windows: list[int | None], rotaries: list[Any], stored: dict[int, int]
+) -> tuple[LayerSpec, ...]:
     numbers: list[Any] = [call.module.layer_idx for call in calls]
     layers, owners = [LayerSpec()] * max(count, numbers[-1] + 1), {}  # type: ignore[var-annotated]
     for number, (_, q, k, v, _, options), window, rotary in zip(numbers, calls, windows, rotaries, strict=True):
         cap, has_sink_logits = options.get("softcap") or None, options.get("s_aux") is not None
         layer = LayerSpec(window, q.shape[1], k.shape[1], k.shape[3], v.shape[3], rotary, cap, has_sink_logits)
         owner = owners.setdefault((k.data_ptr(), v.data_ptr(), layer), number)
-        layers[number] = layer if owner == number else dataclasses.replace(layer, source=owner)
+        latent = stored[number] if 0 < stored.get(number, 0) < k.shape[1] * (k.shape[3] + v.shape[3]) else None
+        layers[number] = dataclasses.replace(layer, source=None if owner == number else owner, latent_width=latent)
     return tuple(layers)
 
 
@@ -245,9 +252,9 @@ def _check_apart(whole: Run, apart: Run, has_same_angles: bool) -> None:
             raise Unsupported("a state outside attention, or positions that ignore position_ids")
 
 
-def _check_pieces(base: Any, ids: Tensor, whole: Run) -> None:
+def _check_pieces(base: Any, ids: Tensor, whole: Run, cache: PassThrough) -> None:
     """A recurrent state must carry a text from call to call, with no help from the keys in the cache."""
-    cache, positions = PassThrough(config=base.config), torch.arange(TOKENS)[None]
+    positions = torch.arange(TOKENS)[None]
     for piece in (slice(0, 2), slice(2, 3), slice(3, TOKENS)):
         part = run(base, ids[:, piece], positions[:, piece], cache=cache)
         keys = [(one.k, other.k[:, :, piece]) for one, other in zip(part.calls, whole.calls, strict=True)]

@@ -1,5 +1,6 @@
 """How queries and keys change with the position, found from one token at many positions."""
 
+import inspect
 import itertools
 from typing import Any
 
@@ -68,5 +69,11 @@ class RotaryFinder:
 
 
 def _frequencies(module: Any) -> list[str]:
-    names = (name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False))
-    return [name for name in names if name.endswith("inv_freq") and not name.endswith("original_inv_freq")]
+    """Of a module that takes positions: one set, or one for each kind of layer."""
+    names = [name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False) if "inv_freq" in name]
+    arguments: Any = inspect.signature(module.forward).parameters if names else ()
+    if "position_ids" not in arguments:
+        return []
+    if "inv_freq" in names:
+        return ["inv_freq"]
+    return [name for name in names if "layer_type" in arguments and not name.endswith("original_inv_freq")]

@@ -39,9 +39,13 @@ class Run(NamedTuple):
 class PassThrough(DynamicCache):
     """Keeps recurrent states alone, as a patched model's stock cache does, and claims to hold `length` tokens."""
 
-    length = 0
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        self.length = 0
+        self.widths: dict[int, int] = {}  # the numbers that each layer would store for a token
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.widths[layer_idx] = keys[0, :, 0].numel() + values[0, :, 0].numel()
         return keys, values
 
     def get_seq_length(self, *_: Any, **__: Any) -> int:
@@ -53,6 +57,8 @@ def _record(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: 
         raise Unsupported("layers that do not pass keyword arguments on to attention")
     if k.shape[2] != q.shape[2]:
         raise Unsupported("keys that belong to no token of the text")
+    if v.shape[3] > k.shape[3]:
+        raise Unsupported("values that are wider than its keys")
     calls.append(Seen(module, q, k, v, attention_mask, options))
     return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous(), None
 

@@ -34,6 +34,7 @@ class LayerSpec:
     softcap: float | None = None
     has_sink_logits: bool = False  # each head has a learned score that takes attention and gives no value
     source: int | None = None  # the earlier layer whose keys and values it uses
+    latent_width: int | None = None  # the numbers for each token in the stock cache, if that holds them compressed
 
     @property
     def attends(self) -> bool:

@@ -14,7 +14,7 @@ from . import formats
 
 DEFAULT_SINKS = 4
 MAX_PINS = 2048  # in one document
-NO_SOFTMAX = 0  # as a layer's own window: it has linear attention, and so no keys
+NO_SOFTMAX = 0  # as a layer's own window: it does not attend, and so has no keys
 
 
 class Rule(NamedTuple):
@@ -50,12 +50,6 @@ class HeadGroup(NamedTuple):
 
 
 Layers = tuple[tuple[HeadGroup, ...], ...]
-
-
-def own_layers(native_windows: list[int | None], kv_heads: int) -> Layers:
-    """A model's layers as they are without a pattern."""
-    heads = tuple(range(kv_heads))
-    return tuple(() if window == NO_SOFTMAX else (HeadGroup(Rule(window), heads),) for window in native_windows)
 
 
 def receptive_field(layers: Layers) -> int | None:
@@ -118,23 +112,6 @@ class Pattern:
     def leaves_alone(self, native_window: int | None) -> bool:
         """Whether a layer with this window of its own stays as it is."""
         return native_window is not None and native_window <= self.window
-
-    def resolve(self, native_windows: list[int | None], kv_heads: int) -> Layers:
-        """Group the heads of a model whose layers have these windows of their own."""
-        for layer, heads in self.full_heads.items():
-            if layer >= len(native_windows):
-                raise InputError(f"layer {layer} is out of range: the model has layers 0 to {len(native_windows) - 1}")
-            if heads[-1] >= kv_heads:
-                raise InputError(
-                    f"head {heads[-1]} of layer {layer} is out of range: the model has KV heads 0 to {kv_heads - 1}"
-                )
-        layers = []
-        for layer, native in enumerate(native_windows):
-            full = tuple(range(kv_heads)) if self.leaves_alone(native) else self.full_heads.get(layer, ())
-            windowed = tuple(head for head in range(kv_heads) if head not in full)
-            groups = HeadGroup(Rule(self.window, self.sinks, True), windowed), HeadGroup(Rule(native), full)
-            layers.append(tuple(group for group in groups if group.heads and native != NO_SOFTMAX))
-        return tuple(layers)
 
     def to_dict(self) -> dict[str, Any]:
         full = {str(layer): list(heads) for layer, heads in self.full_heads.items()}
