@@ -19,8 +19,8 @@ from hf_swa.runtime.attention import attention
 from hf_swa.runtime.spans import SpanPlan
 from hf_swa.spec.layers import LayerSpec, resolve
 
-from .contenders import build, longformer, native, patched, quarter_of_heads, roberta
-from .timing import Trial, call, check_agreement, generation, lora_step, prompts
+from .contenders import build, longformer, native, patched, quarter_of_heads, random_quarter, roberta, twin
+from .timing import Trial, call, check_agreement, fullest_batch, generation, lora_step, prompts
 
 
 def attention_layer(pattern: Pattern, keys: torch.Tensor, backend: str, inv_freq: torch.Tensor | None = None) -> Any:
@@ -41,6 +41,10 @@ class Case(NamedTuple):
     trials: dict[str, Trial]
     repeats: int = 1
     warm_up: bool = False
+    shown: tuple[str, ...] = ()  # the figures that go into the docs
+
+    def showing(self, *figures: str) -> "Case":
+        return self._replace(shown=figures)
 
 
 @dataclass
@@ -142,16 +146,27 @@ def against_unpatched(name: str, ours: Any, stock: Any, inputs: dict, new: int, 
     return Case(name, ("first token", "decode", *more), trials, repeats)
 
 
+def host_cases(bench: Bench) -> Iterator[Case]:
+    """A model too small to compute, so a step's time is the host's: what bounds eager decoding on a GPU."""
+    stock, inputs = build("32 tiny layers", bench.device, bench.tiny), prompts([48], bench.device)
+    for name, full in (("every head windowed", {}), ("25% full heads", random_quarter(stock.config))):
+        ours = patched(stock, 16, bench.backend, full_heads=full)
+        case = against_unpatched(f"32 tiny layers, {name}", ours, twin(stock), inputs, 65, 2 if bench.tiny else 15)
+        yield case._replace(figures=("decode",)).showing("decode")
+
+
 def cpu(bench: Bench) -> Iterator[Case]:
+    yield from host_cases(bench)
     stock, ours, peer = bench.models("HuggingFaceTB/SmolLM2-135M", 256)
     yield bench.attention_call((9, 3, 64), 8192, 256, backward=False)
     yield bench.attention_call((9, 3, 64), 8192, 256, backward=True)
     yield against_unpatched("20 tokens", ours, stock, bench.prompts(20), 17, 9)
-    yield against_unpatched("200 tokens", ours, stock, bench.prompts(200), 17, 7)
+    yield against_unpatched("200 tokens", ours, stock, bench.prompts(200), 17, 7).showing("first token")
     yield against_unpatched("8 ragged rows, up to 60 tokens", ours, stock, bench.ragged(8, 60), 9, 5)
     yield against_native("1,999 tokens", ours, peer, bench.prompts(1999), (512,), 65)
-    yield against_native("8,192 tokens", ours, peer, bench.prompts(8192), (256, 512, 1024), 65)
-    yield against_native("32,768 tokens", ours, peer, bench.prompts(32768), (512,), 65)
+    case = against_native("8,192 tokens", ours, peer, bench.prompts(8192), (256, 512, 1024), 65)
+    yield case._replace(repeats=2).showing("first token", "decode")
+    yield against_native("32,768 tokens", ours, peer, bench.prompts(32768), (512,), 65).showing("first token")
     yield against_native("8 ragged rows, up to 1,501 tokens", ours, peer, bench.ragged(8, 1501), (128,), 17)
     yield against_native("32 ragged rows, up to 433 tokens", ours, peer, bench.ragged(32, 433), (64,), 17)
     inputs = bench.prompts(4000)
@@ -160,7 +175,10 @@ def cpu(bench: Bench) -> Iterator[Case]:
     yield case._replace(trials=case.trials | {"hf_swa": generation(ours, inputs, 33, global_attention_mask=pins)})
     hybrid = bench.hybrid(stock, 256)
     yield against_unpatched("25% full heads, 200 tokens", hybrid, stock, bench.prompts(200), 17, 7)
-    yield against_unpatched("25% full heads, 8,192 tokens", hybrid, stock, bench.prompts(8192), 33, 1, "KV cache")
+    name, inputs = "25% full heads, 2,048 tokens, W=128", bench.prompts(2048)
+    yield against_unpatched(name, bench.hybrid(stock, 128), stock, inputs, 17, 4).showing("first token")
+    case = against_unpatched("25% full heads, 8,192 tokens", hybrid, stock, bench.prompts(8192), 33, 1, "KV cache")
+    yield case.showing("first token", "decode", "KV cache")
     for length, repeats in ((200, 5), (4096, 2)):
         ids = bench.prompts(length)["input_ids"]
         yield Case(
@@ -183,7 +201,9 @@ def cpu(bench: Bench) -> Iterator[Case]:
 def gpu(bench: Bench) -> Iterator[Case]:
     for window in (4096, 256):
         for backward in (False, True):
-            yield bench.attention_call((32, 8, 128), 32768, window, backward)
+            case = bench.attention_call((32, 8, 128), 32768, window, backward)
+            yield case.showing(*case.figures)
+    yield from host_cases(bench)
     stock, ours, peer = bench.models("Llama-3-8B shape", 4096)
     yield against_unpatched("1,000 tokens", ours, stock, bench.prompts(1000), 9, 3)
     long = bench.prompts(131072)
@@ -193,24 +213,22 @@ def gpu(bench: Bench) -> Iterator[Case]:
     }
     if bench.device == "cuda":
         trials["native, FlexAttention"] = generation(native(stock, 4096, "flex_attention"), long)
-    yield Case("131,072 tokens", ("first token", "memory", "set-up"), trials, 1, True)
+    yield Case("131,072 tokens", ("first token", "memory", "set-up"), trials, 1, True).showing("first token", "memory")
     trials = {"hf_swa": generation(ours, bench.prompts(2**20)), "hf_swa at 131,072 tokens": generation(ours, long)}
     yield Case("1,048,576 tokens", ("first token",), trials)
     hybrid = bench.hybrid(stock, 4096)
-    yield against_unpatched("25% full heads, 131,072 tokens", hybrid, stock, long, 65, 1, "KV cache")._replace(
-        warm_up=True
-    )
+    case = against_unpatched("25% full heads, 131,072 tokens", hybrid, stock, long, 65, 1, "KV cache")
+    yield case._replace(warm_up=True).showing("first token", "decode")
+    contenders, figure = {"hf_swa": hybrid, "unpatched": stock}, "decode, for each row"
+    trials = {name: fullest_batch(model, bench.prompts(32768), figure) for name, model in contenders.items()}
+    yield Case("25% full heads, 32,768 tokens, the largest batch that fits", (figure,), trials).showing(figure)
     yield against_native("8 ragged rows, up to 9,001 tokens", ours, peer, bench.ragged(8, 9001), (512,), 49)
     yield against_native("32 ragged rows, up to 4,999 tokens", ours, peer, bench.ragged(32, 4999), (256,), 49)
     inputs = bench.prompts(8192)
-    static = generation(peer, inputs, 65, cache_implementation="static")
-    yield Case(
-        "8,192 tokens",
-        ("decode", "set-up"),
-        {"hf_swa": generation(ours, inputs, 65), "native, compiled": static},
-        1,
-        True,
-    )
+    static = {"native, compiled": generation(peer, inputs, 65, cache_implementation="static")}
+    for name, options in (("8,192 tokens", {}), ("8,192 tokens, static cache", {"cache_implementation": "static"})):
+        trials = {"hf_swa": generation(ours, inputs, 65, **options), **static}
+        yield Case(name, ("decode", "set-up"), trials, 1, True).showing("decode")
     stock, ours, _ = bench.models("GPT-2 shape", 256)
     yield against_unpatched("GPT-2 shape, 953 tokens", ours, stock, bench.prompts(953), 49, 2)
     _, ours, peer = bench.models("Qwen3-0.6B shape", 4096)

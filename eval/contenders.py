@@ -1,6 +1,7 @@
 """The models that the benchmarks compare. All share one copy of the weights."""
 
 import copy
+import random
 from typing import Any
 
 import torch
@@ -33,6 +34,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "model_type": "gemma2",
         "num_hidden_layers": 4,
         "vocab_size": 32000,
+    },
+    "32 tiny layers": {
+        "model_type": "llama",
+        **dict.fromkeys(("hidden_size", "intermediate_size"), 64),
+        "num_hidden_layers": 32,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "vocab_size": 1000,
     },
     "GPT-2 shape": {"model_type": "gpt2", "max_position_embeddings": 1024},
 }
@@ -77,6 +86,15 @@ def quarter_of_heads(config: Any) -> dict[int, list[int]]:
     heads = config.num_key_value_heads
     layers = range(config.num_hidden_layers)
     return {layer: [head for head in range(heads) if (layer * heads + head) % 4 == 3] for layer in layers}
+
+
+def random_quarter(config: Any) -> dict[int, list[int]]:
+    """As calibration leaves them: layers differ in their full heads, which lie between the others."""
+    heads, chosen = config.num_key_value_heads, {}
+    count = config.num_hidden_layers * heads
+    for number in random.Random(0).sample(range(count), count // 4):
+        chosen.setdefault(number // heads, []).append(number % heads)
+    return chosen
 
 
 def native(model: Any, window: int, attention: str = "sdpa") -> Any:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Every GPU test, then the GPU benchmark. Needs one 80 GB card and no network.
+# Every GPU test, then the GPU benchmark on the default back end and on Triton. Needs one 80 GB card and no network.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python -m pytest -n 8 tests/test_{attention,masks,cache,generate,prefill,training,triton}.py
+python -m pytest -n 8 tests/{kernels,cache,runtime}
 tests=$?
-python -m eval.speed gpu --backend triton && exit "$tests"
+python -m eval.speed gpu && python -m eval.speed gpu --backend triton && exit "$tests"

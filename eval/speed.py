@@ -1,4 +1,4 @@
-"""Time hf_swa beside its peers in one process, and write the results, the docs' table and its plot."""
+"""Time hf_swa beside its peers in one process, and write all results and the docs' table of the main ones."""
 
 import argparse
 import json
@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from transformers.utils import logging
 
 from hf_swa.planning.machine import describe
@@ -35,6 +34,7 @@ def rows_of(case: cases.Case) -> list[dict[str, Any]]:
                 "ours": ours[figure],
                 "peer": min(peers, key=peers.get),
                 "peers": peers,
+                "shown": figure in case.shown,
             }
         )
     return rows
@@ -42,14 +42,13 @@ def rows_of(case: cases.Case) -> list[dict[str, Any]]:
 
 def cells(row: dict[str, Any]) -> list[str]:
     figure, best = row["figure"], row["peers"][row["peer"]]
-    others = ", ".join(f"{name}: {show(figure, value)}" for name, value in row["peers"].items() if name != row["peer"])
     ratio = "" if figure == "set-up" else f"{best / row['ours']:.2f}x"
     return [
         figure[0].upper() + figure[1:],
         row["case"],
         show(figure, row["ours"]),
         show(figure, best),
-        row["peer"] + f" ({others})" * ("Longformer" in row["peers"]),
+        row["peer"],
         ratio,
     ]
 
@@ -57,20 +56,9 @@ def cells(row: dict[str, Any]) -> list[str]:
 def publish(suite: str, results: dict[str, Any]) -> None:
     (pages.RESULTS / f"speed-{suite}.json").write_text(json.dumps(results, indent=1) + "\n")
     order = list(dict.fromkeys(row["figure"] for row in results["rows"]))
-    rows = sorted(results["rows"], key=lambda row: order.index(row["figure"]))
+    rows = sorted((row for row in results["rows"] if row["shown"]), key=lambda row: order.index(row["figure"]))
     table = pages.markdown(["Figure", "Input", "hf_swa", "Best peer", "Peer", "Ratio"], [cells(row) for row in rows])
-    pages.fill("speed.md", suite, f"{results['environment']}\n\n{table}\n\n![The ratios above](speed-{suite}.png)")
-    rows = [row for row in reversed(rows) if row["figure"] not in ("set-up", *BYTES)]
-    figure = Figure(figsize=(8, 0.8 + 0.24 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{row['figure']}: {row['case']}" for row in rows]
-    colors = ["#1d3f8f" if row["peer"].startswith("native") else "#8fa3c4" for row in rows]
-    bars = axes.barh(labels, [row["peers"][row["peer"]] / row["ours"] for row in rows], color=colors)
-    axes.bar_label(bars, fmt="%.2fx", padding=3)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Times as fast as the native window (dark)\nor as the other peer in the table (light)")
-    axes.margins(x=0.12, y=0.01)
-    figure.savefig(pages.DOCS / f"speed-{suite}.png", dpi=110)
+    pages.fill("speed.md", suite, f"{results['environment']}\n\n{table}")
 
 
 def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
@@ -92,7 +80,9 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
     if not (arguments.only or arguments.tiny):
         libraries = f"torch {version('torch')}, Transformers {version('transformers')}"
         environment = f"{describe(torch.device(device))}; {libraries}; back end `{arguments.backend}`."
-        publish(arguments.suite, {"environment": environment, "rows": rows})
+        publish(
+            arguments.suite + "-triton" * (arguments.backend == "triton"), {"environment": environment, "rows": rows}
+        )
     return rows
 
 

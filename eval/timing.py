@@ -60,11 +60,11 @@ def generation(model: Any, inputs: dict[str, Tensor], new: int = 1, **options: A
             return_dict_in_generate=True,
         )
         start, _, *tokens = clock.times
-        cache = out.past_key_values
-        stored = getattr(cache, "nbytes", None) or sum(
-            layer.keys.nbytes + layer.values.nbytes for layer in cache.layers
-        )
-        figures = {"first token": tokens[0] - start, "total": tokens[-1] - start, "KV cache": stored}
+        figures = {
+            "first token": tokens[0] - start,
+            "total": tokens[-1] - start,
+            "KV cache": _bytes(out.past_key_values),
+        }
         if new > 1:
             figures["decode"] = statistics.median(b - a for a, b in zip(tokens, tokens[1:], strict=False))
         if on_gpu:
@@ -72,6 +72,28 @@ def generation(model: Any, inputs: dict[str, Tensor], new: int = 1, **options: A
         return figures
 
     return trial
+
+
+def fullest_batch(model: Any, inputs: dict[str, Tensor], figure: str, steps: int = 32) -> Trial:
+    """A step's seconds for each row, with copies of the prompt's cache in 85% of the free memory."""
+
+    @torch.no_grad()
+    def trial() -> dict[str, float]:
+        cache, ids = model(**inputs, logits_to_keep=1).past_key_values, inputs["input_ids"]
+        rows = 2
+        if ids.is_cuda:
+            torch.cuda.empty_cache()
+            rows = int(0.85 * torch.cuda.mem_get_info()[0] / _bytes(cache))
+        cache.batch_repeat_interleave(rows)
+        ids = torch.cat([ids, ids[:, -1:]], 1).repeat(rows, 1)
+        inputs_of_rows = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return {figure: generation(model, inputs_of_rows, steps, past_key_values=cache)()["decode"] / rows}
+
+    return trial
+
+
+def _bytes(cache: Any) -> int:
+    return getattr(cache, "nbytes", None) or sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
 def call(work: Callable[[], Any], figure: str, loops: int = 1) -> Trial:

@@ -38,6 +38,8 @@ def _quick_collections():
     """The commands collect garbage between models, which takes 0.4 s if it has to walk the libraries' objects."""
     gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

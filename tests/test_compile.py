@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+import re
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from transformers import CompileConfig, DynamicCache, StaticCache
 
 import hf_swa
@@ -36,7 +38,7 @@ def check_generated(out, reference, lengths, pins=((), (), ())):
 
 
 def operators(graph):
-    return [str(node.target) for node in graph.graph.nodes if "hf_swa" in str(node.target)]
+    return [str(node.target) for node in graph.graph.nodes if re.match(r"hf_swa\.(attend|decode)", str(node.target))]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
@@ -115,7 +117,11 @@ def test_inductor_on_a_prompt_and_on_static_steps_with_pins(no_grad):
     (model, reference), (ids, mask) = pair(**ONE_LAYER), left_padded([17, 6])
     pins = torch.zeros_like(ids).index_fill(1, ids.new_tensor([14]), 1)
     inputs = {"attention_mask": mask, "global_attention_mask": pins}
-    out = model.generate(ids, **inputs, max_new_tokens=12, **compiled_decode("inductor"), **LOGITS)
+    out, (code,) = run_and_get_code(
+        model.generate, ids, **inputs, max_new_tokens=12, **compiled_decode("inductor"), **LOGITS
+    )
+    shape = tuple(out.past_key_values.stores.each()[0].entries.shape)
+    assert str(shape) in code and not re.search(rf"empty_strided_\w+\({re.escape(str(shape))}", code)  # no copy of it
     check_generated(out, reference, [17, 6], [(14,), (3,)])
     close(torch.compile(model, fullgraph=True)(ids, **inputs, use_cache=False).logits[:, -1], out.logits[0])
 

@@ -16,9 +16,9 @@ NO_PIN = 2**61
 class Placement(NamedTuple):
     """Where a call's tokens stand. Each tensor is [batch, columns], and padding is NOWHERE."""
 
-    index: Tensor  # within the token's document
+    indices: Tensor  # within the token's document
     positions: Tensor
-    kept: Tensor  # the index again, for the last document of each row alone
+    kept: Tensor  # the same, for the last document of each row alone
     pinned: Tensor | None = None
     pin_order: Tensor | None = None  # of the kept tokens that are pinned
 
@@ -106,14 +106,14 @@ class BatchState(NamedTuple):
 
     def pins_by_document(self, before: "BatchState", placement: Placement, pinned: Tensor) -> tuple[Tensor, Tensor]:
         """Of the tokens that led from `before` to here: which are pins, and how many their document then has."""
-        pinned = pinned & (placement.index >= self.sinks)
+        pinned = pinned & (placement.indices >= self.sinks)
         total = pinned.cumsum(1) + (before.pins < NO_PIN).sum(1, keepdim=True)
-        return pinned, total - ((total - pinned.long()) * (placement.index == 0)).cummax(1)[0]
+        return pinned, total - ((total - pinned.long()) * (placement.indices == 0)).cummax(1)[0]
 
     def pin(self, placement: Placement, pinned: Tensor, total: Tensor) -> tuple[Placement, "BatchState"]:
         """Note what `pins_by_document` found."""
         order = torch.where(pinned & (placement.kept >= 0), total - 1, NOWHERE)
-        pins = _noted(F.pad(self.pins, (0, 1)), order, placement.index)[:, :-1]
+        pins = _noted(F.pad(self.pins, (0, 1)), order, placement.indices)[:, :-1]
         positions = _noted(F.pad(self.pin_positions, (0, 1)), order, placement.positions)[:, :-1]
         return placement._replace(pinned=pinned, pin_order=order), self._replace(pins=pins, pin_positions=positions)
 

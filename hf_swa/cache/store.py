@@ -19,6 +19,12 @@ class Block(NamedTuple):
     slots: int
 
 
+@torch.library.custom_op("hf_swa::write_after", mutates_args=("entries",))
+def _write_after(entries: Tensor, rows: Tensor, values: Tensor, result: Tensor) -> None:
+    """Tied to the step's `result`. A compiler would else move it ahead of attention, and so copy the store."""
+    entries.index_copy_(0, rows, values)
+
+
 class Store:
     """The rings and the growing storage of one layer, or of several that are alike, in one tensor.
 
@@ -139,8 +145,11 @@ class Store:
         """Returns the entries to attend to."""
         return self.entries.index_put_((rows,), torch.cat([k, v]))
 
-    def end_step(self, afterwards: Tensor, former: Tensor) -> None:
-        self.entries.index_copy_(0, afterwards, former)
+    def end_step(self, afterwards: Tensor, former: Tensor, result: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            _write_after(self.entries, afterwards, former, result)
+        else:
+            self.entries.index_copy_(0, afterwards, former)
 
     def copy_layer(self, layer: int, other: "Store", counts: Tensor) -> None:
         """From a store that may have less space, or another room for rolling back."""

@@ -79,7 +79,7 @@ class Flash(Portable):
         return (dq[None], dk[None], dv[None]) if mask.packing else (dq, dk, dv)
 
     def decode(
-        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, *_: Any
+        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, *unused: Any
     ) -> Tensor:
         """Each (row, KV head) is a sequence of its own length, whether the head is full or windowed."""
         (starts, lengths, numbers), (batch, _, _, width) = where, q.shape

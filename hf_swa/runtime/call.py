@@ -81,7 +81,7 @@ class Call:
         """Run the stock code on the next columns of every row. A step may attend over `longest` slots."""
         before, cached, cache = self.state, self.extent.tokens, self.cache
         placement = self._advance(tokens)
-        is_step = placement.index.shape[1] == 1 and tokens.pinned is None
+        is_step = placement.indices.shape[1] == 1 and tokens.pinned is None
         plan: Plan
         if cache is not None and is_step and not (torch.is_grad_enabled() or self.base.training):
             plan = self._step(cache, tokens, before, placement, longest)
@@ -99,7 +99,7 @@ class Call:
                 cache.is_torn, cache.recurrent = True, cache.recurrent or RecurrentStates(config=self.request.config)
                 arguments[CACHE] = cache.recurrent
         output = self.forward(**arguments)
-        plan.finish()
+        plan.finish(output.last_hidden_state)
         if not torch.compiler.is_compiling() and plan.layers_run != self.attachment.softmax_layers:
             raise UnsupportedError(
                 f"only {plan.layers_run} of {self.attachment.softmax_layers} layers went through hf_swa's attention; "
@@ -135,7 +135,7 @@ class Call:
     def _arguments(self, plan: Plan, inputs: dict[str, Tensor], placement: Placement) -> dict[str, Any]:
         if "position_ids" not in inputs and not self.attachment.spec.first_position:
             inputs = {**inputs, "position_ids": placement.positions}
-        mask = placement.index >= 0 if self.attachment.table else None  # it is not read, but GPT-2 would warn
+        mask = placement.indices >= 0 if self.attachment.table else None  # it is not read, but GPT-2 would warn
         stock = {"attention_mask": mask, "use_cache": False, "return_dict": True}
         return {**self.request.kwargs, **inputs, **stock, "swa_plan": plan}
 

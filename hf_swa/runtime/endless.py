@@ -43,7 +43,7 @@ class Restart:
         """`after`, `extent` and `placement` are as if the table went on. They leave out what was dropped earlier."""
         assert tokens.ids is not None
         self.before, self.after, self.columns, table = before, after, extent.columns, before.text.shape[1] - 1
-        ids, real, positions = (x.cpu().numpy() for x in (tokens.ids, placement.index >= 0, placement.positions))
+        ids, real, positions = (x.cpu().numpy() for x in (tokens.ids, placement.indices >= 0, placement.positions))
         self.dropped, lines, kept = [], [], tokens_kept(pattern, table)
         rows = zip(before.text.tolist(), before.counts[:, 0].tolist(), before.dropped[:, 0].tolist(), strict=True)
         for index, (known, count, dropped) in enumerate(rows):

@@ -21,7 +21,7 @@ class Plan(ABC):
     ) -> Tensor:
         """From [batch, heads, tokens, width] to [batch, tokens, heads, width]. `logits` are learned sinks."""
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self, result: Tensor) -> None:  # noqa: B027
         """After the last layer."""
 
 

@@ -47,7 +47,8 @@ def pieces(span: Span, after: int, needs: list[float], whole: int, size: int) ->
     first = int(max(head, min(span.length + after - needs[0], span.length)))
     # A piece that ends where a layer stops needing tokens wastes none on that layer.
     edges = {int(edge) for needed in needs if first < (edge := span.length + after - needed) < span.length}
-    stops, ends = [], sorted({*edges, span.length} - {first})
+    stops: list[int] = []
+    ends = sorted({*edges, span.length} - {first})
     for end, following in zip(ends, [*ends[1:], np.inf], strict=False):
         if following - (start := stops[-1] if stops else first) > size:
             count = -(-(end - start) // size)

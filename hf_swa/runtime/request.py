@@ -255,7 +255,7 @@ class Request:
         is_fine = (runs <= 1) & (state.first_column == 0)
         message = "this model's linear-attention layers cannot separate packed documents, or skip padding within a text"
         require(
-            is_fine & (state.counts > 0) if placement.index.shape[1] == 1 else is_fine,
+            is_fine & (state.counts > 0) if placement.indices.shape[1] == 1 else is_fine,
             self.may_read,
             UnsupportedError,
             message,

@@ -44,7 +44,7 @@ class Schedule(Memo):
 
     def __init__(self, placement: Placement, after: BatchState, cache: WindowCache) -> None:
         super().__init__()
-        self.index, self.positions = placement.index.T.unsqueeze(2), placement.positions.T.unsqueeze(2)
+        self.index, self.positions = placement.indices.T.unsqueeze(2), placement.positions.T.unsqueeze(2)
         self.after, self.slots, self.step = after, cache.stores.slots(), 0
         self.rings = [self._ring(slots, rule.pins) for rule, slots in zip(cache.stores.rules, self.slots, strict=True)]
         self.distances = next((ring.distances for ring in self.rings if ring.distances is not None), None)

@@ -1,6 +1,6 @@
 """Attention for any number of tokens, with or without a cache."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,9 +49,10 @@ class SpanPlan(Plan):
         self.continuation, self.depth = continuation, depth
         self.packed = packed_layout(placement, before)
         self.shared: dict[int, list[Tensor]] = {}
-        self.is_fresh, self.short_mask = False, None
+        self.is_fresh = False
+        self.short_mask: Tensor | None = None
         if not torch.compiler.is_compiling():
-            self._look_at(Layout.of(self.packed, placement.index.shape[1], before.sinks), placement.index)
+            self._look_at(Layout.of(self.packed, placement.indices.shape[1], before.sinks), placement.indices)
         if continuation is not None:
             cache, cached = continuation.cache, continuation.cached
             slots = list(zip(cache.stores.rules, cache.stores.slots(), strict=True))
@@ -114,7 +115,7 @@ class SpanPlan(Plan):
 
 def packed_layout(placement: Placement, before: BatchState) -> Tensor:
     earlier = before.sink_positions[:, :-1], before.pins, before.pin_positions
-    return pack(placement.index, placement.positions, placement.pinned, *earlier)
+    return pack(placement.indices, placement.positions, placement.pinned, *earlier)
 
 
 def _reads(slots: Slots, counts: Tensor, cached: int) -> Tensor | int:
@@ -139,7 +140,7 @@ def _stock_attention(
 ) -> Tensor:
     """PyTorch picks its fastest kernel."""
     k, v = fused_heads(q, k, v, mask is not None)
-    options = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1], "is_causal": is_causal and mask is None}
+    options: Any = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1], "is_causal": is_causal and mask is None}
     out = F.scaled_dot_product_attention(q, k, v, mask if mask is None else mask.to(q.device), dropout, **options)
     return out.transpose(1, 2)
 

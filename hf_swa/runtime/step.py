@@ -40,9 +40,9 @@ class StepPlan(Plan):
         store, rows, decode, where, sizes, softcap = self.layers[layer]
         return decode(q, store.write_token(rows, k, v), where, sizes, scale, softcap, logits)
 
-    def finish(self) -> None:
+    def finish(self, result: Tensor) -> None:
         for store, undo in self.unfinished:
-            store.end_step(*undo)
+            store.end_step(*undo, result)
 
     def _begin(self, layer: int, k: Tensor, has_logits: bool) -> None:
         spec, device, schedule = self.model.specs[layer], k.device, self.schedule

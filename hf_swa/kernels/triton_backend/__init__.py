@@ -95,7 +95,7 @@ class Triton(Backend):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, softmax: Softmax) -> tuple[Tensor, Tensor]:
         return self.stock.forward(q, k, v, mask, softmax)
 
-    def backward(self, *arguments: Any) -> Gradients:  # type: ignore[override]
+    def backward(self, *arguments: Any) -> Gradients:
         return self.stock.backward(*arguments)
 
     def part(self, part: Part, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
@@ -133,9 +133,9 @@ class Triton(Backend):
         return dq
 
     def decode(
-        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, *_: Any
+        self, q: Tensor, entries: Tensor, where: list[Tensor], sizes: list[int], scale: float, *unused: Any
     ) -> Tensor:
-        (starts, lengths, _), (batch, heads, _, width) = where, q.shape
+        (starts, lengths, _), (batch, heads), width = where, q.shape[:2], q.shape[3]
         block = 16 if INTERPRETED else 64 if width <= 128 else 32
         parts = min(triton.cdiv(PROGRAMS, len(lengths)), triton.cdiv(sizes[0], block), MAX_PARTS)
         q, out, repeats = q.contiguous(), q.new_empty(batch, 1, heads, width), batch * heads // len(lengths)
