@@ -40,6 +40,7 @@ _GEMMA_4 = _SHARED | {"global_head_dim": 32, "num_global_key_value_heads": 1, "a
 # Where the defaults build no model, or leave out what the published ones have.
 SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "youtu": {"pad_token_id": None},  # or loading sets that token's embedding to zero
     "zaya": {"num_experts_per_tok": 1},
     "longcat_flash": {"num_layers": 2, "head_dim": 8},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},

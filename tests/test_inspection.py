@@ -99,6 +99,28 @@ def test_what_only_behaviour_shows_is_refused_by_feature(make, feature):
         hf_swa.patch(make(), window=4)
 
 
+def test_a_subclass_with_its_own_arguments_and_forward_is_patched():
+    class Scaled(LlamaForCausalLM):
+        def __init__(self, config, scale):
+            super().__init__(config)
+            self.scale = scale
+
+        def forward(self, ids):
+            return super().forward(ids).logits * self.scale
+
+    stock = tiny().cpu()
+    model = Scaled(stock.config, 2)
+    model.load_state_dict(stock.state_dict())
+    close(hf_swa.patch(model, window=4)(IDS)[0], 2 * reference_logits(stock, IDS[0], 4, 4))
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "mixtral"])
+def test_the_callers_mode_and_choice_of_outputs_do_not_reach_the_twin(name):
+    outputs = {"output_router_logits": True, "output_hidden_states": True, "return_dict": False, "dtype": "bfloat16"}
+    with torch.inference_mode():
+        assert model_spec(miniature_config(name, **outputs)) == model_spec(miniature_config(name))
+
+
 def test_an_exception_can_be_registered_from_outside(monkeypatch):
     monkeypatch.setattr(exceptions, "_ROWS", {})
     model = tiny().cpu()

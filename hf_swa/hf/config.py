@@ -72,7 +72,7 @@ class PatchedConfig:
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         Path(save_directory, STUB_FILE).write_text(STUB, encoding="utf-8")
         if self.stock_class.is_remote_code():
-            custom_object_save(without_pattern(self), save_directory, config=self)  # type: ignore[arg-type]
+            custom_object_save(without_pattern(self), save_directory, config=self)
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
 
     @classmethod
@@ -117,7 +117,7 @@ def patched_class(stock: Any, has_own_code: bool) -> Any:
 def _make_patched(config: Any, has_own_code: bool) -> None:
     for each in (config, config.get_text_config()):
         if not isinstance(each, PatchedConfig):
-            each.__class__ = patched_class(type(each), has_own_code)
+            each.__class__ = patched_class(each.__class__, has_own_code)
 
 
 def with_pattern(config: Any, pattern: Pattern, origin: dict[str, Any] | None, has_own_code: bool) -> Any:

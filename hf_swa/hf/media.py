@@ -40,5 +40,5 @@ def _holds_media(name: str, value: Any) -> bool:
         return any(each is not None for each in value.values())
     if value is not None and name.endswith("token_type_ids"):  # which a processor gives to plain text too
         return _may_read(value) and bool(value.any())
-    is_setting = all(isinstance(each, int | str) for each in (value if isinstance(value, list) else [value]))
+    is_setting = all(isinstance(each, int | str) for each in (value if isinstance(value, list | tuple) else [value]))
     return value is not None and not is_setting

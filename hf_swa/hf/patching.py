@@ -86,7 +86,7 @@ def patch(
     previous = attachment_of(base)
     origin, backend = (previous.origin, previous.backend) if previous else (origin_of(top), "auto")
     _set_config(models, model, with_pattern(config, pattern, origin, top.is_remote_code()))
-    auto.register(type(top.config), patch)
+    auto.register(top.config.__class__, patch)
     vars(base)[ATTRIBUTE] = attachment = Attachment(pattern, spec, origin, backend)
     angles.install(base, attachment)
     _wrap_methods(model, models, spec)

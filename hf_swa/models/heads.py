@@ -41,10 +41,11 @@ def head_of(twin: Any, ids: Tensor) -> Head | None:
 
     hooks = (
         base.register_forward_hook(lambda _, __, output: seen.update(hidden=output[0])),
+        base.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"swa_plan": []}), with_kwargs=True),
         linear.register_forward_hook(replace),
     )
     base.config.get_text_config()._attn_implementation = UNMASKED
-    logits = twin(input_ids=ids, use_cache=False, return_dict=True, swa_plan=[]).logits
+    logits = twin(input_ids=ids, use_cache=False, return_dict=True).logits
     for hook in hooks:
         hook.remove()
     if "hidden" not in seen:

@@ -62,28 +62,32 @@ def find_spec(model: Any) -> ModelSpec | None:
 
 def _inspected(top: Any, config: Any) -> ModelSpec:
     _check_config(config)
-    kind = _class_of(top, config)
-    key = kind, config.to_json_string(use_diff=False)
-    if key not in _found:
+    failures = []
+    for kind in _classes(top, config):
+        key = kind, repr(config.to_dict())
         try:
-            with _undisturbed():
-                _found[key] = _describe(build_twin(kind, config))
+            if key not in _found:
+                with _undisturbed():
+                    _found[key] = _describe(build_twin(kind, config))
+            return _found[key]
         except Unsupported:
             raise
         except Exception as error:
-            raise Unsupported(f"code that fails on a trial run ({type(error).__name__}: {error})") from error
-    return _found[key]
+            failures.append(error)
+    if not failures:
+        raise Unsupported("a class that no Auto class builds")
+    raise Unsupported(f"code that fails on a trial run ({failures[0]!r})") from failures[0]
 
 
-def _class_of(top: Any, config: Any) -> Any:
-    if top is not None:
-        chosen = top if top.can_generate() else transformers_models(top)[-1]
-        return next(kind for kind in type(chosen).__mro__ if not kind.__module__.startswith("torch."))  # as FSDP's is
+def _classes(top: Any, config: Any) -> list[type]:
+    """The twin's class. For a subclass with arguments of its own, the stock one that it extends stands in."""
     classes = stock_classes(type(config))
-    for name in [auto_class(config).__name__] * (not is_encoder(config)) + ["AutoModel"]:
-        if kind := classes.get(name):
-            return kind
-    raise Unsupported("a class that no Auto class builds")
+    stock = None if is_encoder(config) else classes.get(auto_class(config).__name__)
+    if top is None:
+        return list(filter(None, [stock or classes.get("AutoModel")]))
+    chosen = top if top.can_generate() else transformers_models(top)[-1]
+    own = next(kind for kind in type(chosen).__mro__ if not kind.__module__.startswith("torch."))  # as FSDP's is
+    return [own, *(kind for kind in own.__mro__[1:] if kind in (stock, classes.get("AutoModel")))]
 
 
 def _rope_settings(text: Any) -> list[dict[str, Any]]:
@@ -120,8 +124,10 @@ def _undisturbed() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        for each in (torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[])):
-            stack.enter_context(each)  # type: ignore[arg-type]
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         yield
 

@@ -59,6 +59,8 @@ def is_encoder(config: Any) -> bool:
 def auto_class(config: Any) -> Any:
     """The Auto class that loads a language model of this config whole, with any towers for images or sound."""
     config = stock_config(config)
-    if config.get_text_config() is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    classes = stock_classes(type(config))
+    is_text = config.get_text_config() is config and "AutoModelForCausalLM" in classes
+    if "AutoModelForImageTextToText" in classes and not is_text:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM

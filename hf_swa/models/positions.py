@@ -20,7 +20,7 @@ class RotaryFinder:
         self.modules = {path: module for path, module in base.named_modules() if _frequencies(module)}
         self.found: list[RotarySpec] = []
         for path, module in self.modules.items():
-            self.outputs[path] = outputs = []
+            outputs = self.outputs.setdefault(path, [])
             module.register_forward_hook(lambda _, __, output, outputs=outputs: outputs.append(output))
 
     def of(self, call: Seen) -> RotarySpec | None:

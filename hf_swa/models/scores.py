@@ -49,7 +49,7 @@ def _reach(rule: Callable[..., Tensor]) -> tuple[int | None, bool]:
 
 def reach_of(call: Seen) -> tuple[int | None, bool]:
     """The layer's own window, and whether it sees both ways."""
-    views = call.mask, getattr(call.mask, "_base", None)
+    views: Any = call.mask, getattr(call.mask, "_base", None)
     if (rule := next((mask.rule for mask in views if hasattr(mask, "rule")), None)) is None:
         raise Unsupported("an attention mask of its own making")
     return _reach(rule)

@@ -38,8 +38,8 @@ class Hollow(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            x, weight = args[1:3] if name == "addmm" else (*args, None, None)[:2]
-            if isinstance(weight, Hollow) and not isinstance(x, Hollow):
+            x, weight, *_ = *args[name == "addmm" :], None, None  # addmm takes its bias first
+            if isinstance(weight, Hollow) and type(x) is Tensor:
                 seed = weight.data_ptr() - _noise().data_ptr()
                 if function is F.embedding:
                     return noise(251, RANK, seed=seed)[x % 251] @ noise(RANK, weight.shape[1], seed=seed + 1) / 4
@@ -56,6 +56,7 @@ def build_twin(make: Callable[[Any], Any], config: Any) -> Any:
     config = copy.deepcopy(config)
     config._attn_implementation = config._experts_implementation = "eager"
     text = config.get_text_config()
+    config.return_dict = text.return_dict = True
     for name in {"chunk_size", "mamba_chunk_size"} & set(vars(text)):
         setattr(text, name, CHUNK)
     with torch.device("meta"):
@@ -77,7 +78,7 @@ def _fill(module: nn.Module, owner: Any, seed: int = 0) -> int:
     for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
         seed += 1
         if weight.ndim > 1 and (isinstance(module, nn.Embedding | nn.Linear) or min(weight.shape[-2:]) > 8):
-            made = _noise()[seed].expand(weight.shape).as_subclass(Hollow)
+            made: Tensor = _noise()[seed].expand(weight.shape).as_subclass(Hollow)
         else:
             made = 0.7 + 0.2 * noise(*weight.shape, seed=seed)
         module._parameters[name] = made  # type: ignore[assignment]
