@@ -29,6 +29,12 @@ QUICK = {
 }
 
 
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """They take a second for each report."""
+    monkeypatch.setattr("hf_swa.commands.report.report_files", lambda results: {"report.html": b"report"})
+
+
 def flags(**options):
     return [
         f"--{name.replace('_', '-')}" + ("" if v is True else f"={','.join(map(str, v)) if isinstance(v, list) else v}")
@@ -76,6 +82,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys):
         assert str(tmp_path.parent) not in (out / name).read_text()
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_work_follows_the_effort_and_not_the_machines_speed(saved_model, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(EFFORTS, "high", Effort(documents=4, calibration_steps=2, steps=3, samples=1))
     (tmp_path / "recipe.yaml").write_text(f"model: {saved_model()}\nwindow: 16\nlengths: [96]\neffort: High")
@@ -96,6 +103,7 @@ def test_running_out_of_memory_gets_a_message(saved_model, text_file, tmp_path, 
     assert "out of memory" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_the_stages_alone_equal_convert_and_before_is_a_fresh_load(saved_model, text_file, tmp_path):
     model, shared = saved_model(), {"data": text_file}
     whole = hf_swa.convert(model, out=tmp_path / "whole", **shared, **QUICK)
@@ -113,6 +121,7 @@ def test_the_stages_alone_equal_convert_and_before_is_a_fresh_load(saved_model, 
     assert whole["after"] == again["after"] != plain["after"]
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_an_interrupted_convert_resumes_to_the_same_result(saved_model, text_file, tmp_path, monkeypatch):
     options = {"data": text_file, **QUICK}
     expected = hf_swa.convert(saved_model(), out=tmp_path / "straight", **options)
@@ -172,7 +181,9 @@ def test_weights_keep_their_dtype_and_a_models_name_stays_text(saved_model, text
         ({"max_memory": "20"}, "a size such as"),
         ({"max_memory": "1MiB"}, "No flags would make it fit"),
         ({"device": "nowhere"}, "device"),
-        ({"tasks": ["no_such_task"]}, "unknown lm-eval tasks"),
+        ({"steps": "many"}, "steps must be a whole number, got 'many'"),
+        ({"full_layers": "1,x"}, "full_layers must be a whole number"),
+        ({"full": "nan"}, "share from 0 to 1"),
         ({"model": "nobody/no-such-model"}, "cannot load the model nobody/no-such-model"),
     ],
 )
@@ -209,6 +220,7 @@ def test_a_folder_that_holds_something_else_is_refused_and_kept(saved_model, tex
         hf_swa.train(saved_model(), out=tmp_path / "ours", **options)
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_a_short_context_and_a_loose_generation_config(saved_model, tmp_path):
     folder = shutil.copytree(saved_model("gpt2", max_position_embeddings=64), tmp_path / "model")
     loose = {"max_new_tokens": 200, "do_sample": False, "temperature": 0.6}
@@ -218,6 +230,7 @@ def test_a_short_context_and_a_loose_generation_config(saved_model, tmp_path):
     assert loose.items() <= json.loads((tmp_path / "out/generation_config.json").read_text()).items()
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_repeating_a_finished_command_keeps_edits_and_notices_lost_files(saved_model, text_file, tmp_path):
     shutil.copy(text_file, tmp_path)
     options = {"out": tmp_path / "out", "data": tmp_path, **QUICK}  # the output lies inside the data folder

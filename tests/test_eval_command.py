@@ -1,5 +1,6 @@
 """`eval`, `report` and `inspect`, end to end."""
 
+import functools
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from lm_eval.tasks.manager import TaskIndex
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
@@ -20,7 +22,7 @@ from hf_swa.evaluation.harness import Harness
 from hf_swa.spec.pattern import Rule
 
 from .models import tiny, tiny_tokenizer
-from .test_commands import run
+from .test_commands import run, without_pictures  # noqa: F401
 from .test_data import stories
 
 ONE = {"samples": 2, "lengths": [96], "needle_tasks": "multikey"}
@@ -85,6 +87,7 @@ def test_fail_under_writes_the_report_and_sets_the_exit_code(saved_model, text_f
     assert "keeps 60.0% on multikey" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_eval_never_scores_what_train_has_seen(saved_model, tmp_path, capsys):
     rows = [json.dumps({"text": text}) + "\n" for text in stories(12)]
     (tmp_path / "a.jsonl").write_text("".join(rows))
@@ -201,8 +204,14 @@ def test_lm_eval_turns_thinking_off_and_notices_changed_data(tmp_path, capsys):
     assert len(digests) == 1 and Harness(["short"], tokenizer, str(tmp_path), {}).digest() not in digests
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_rulers_own_tasks(saved_model, text_file, tmp_path, monkeypatch):
     monkeypatch.setattr("nltk.download", lambda *_, **__: True)  # only its tasks on essays need that data
+    build = functools.cache(TaskIndex.build)  # indexing lm-eval's own tasks takes seconds, so once serves both runs
+    monkeypatch.setattr(TaskIndex, "build", lambda _, paths: build(tuple(paths)))
+    with pytest.raises(hf_swa.InputError, match="unknown lm-eval tasks: no_such_task"):
+        hf_swa.convert(saved_model(), out=tmp_path, window=16, tasks="no_such_task")
+    assert not any(tmp_path.iterdir())
     options = {"tasks": "niah_single_1", "limit": 2, "task_metadata": {"max_seq_lengths": [800]}, **ONE}
     model = saved_model(max_position_embeddings=1100)
     results = hf_swa.evaluate(model, out=tmp_path, window=16, data=text_file, **options)

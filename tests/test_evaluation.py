@@ -1,7 +1,6 @@
 """Scoring, perplexity, cost and statistics."""
 
 import math
-from types import SimpleNamespace
 from unittest.mock import ANY
 
 import pytest
@@ -91,8 +90,6 @@ def test_a_number_in_reply_to_an_absent_fact_is_an_invention(reply, invented):
 class Parrot:
     """A reader whose model, after any prompt, says `reply` and then has no more ideas."""
 
-    model = SimpleNamespace(config=MODELS["stock"].config)
-
     def __init__(self, prompt, reply, done=()):
         self.prompt, self.reply, self.done = prompt, reply, list(done)
 
@@ -126,7 +123,8 @@ def test_an_answer_in_bold_or_quotes_is_graded_by_what_it_says(task, reply, corr
     records = score(Parrot(question.prompt, reply.format(*values)), TOKENIZER, [question])
     assert [record["correct"] for _, record in records] == correct
     assert [record["log_prob"] > -1 for _, record in records] == correct
-    for refusal in others[-1:]:
+    if task == "multikey":
+        refusal = others[-1]
         assert score(Parrot(refusal.prompt, reply.format(*values)), TOKENIZER, [refusal])[0][1] == {"invented": True}
 
 

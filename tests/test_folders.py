@@ -15,13 +15,10 @@ from hf_swa.commands.patch import save_checkpoint
 from hf_swa.evaluation import scoring
 from hf_swa.hub.source import ModelSource
 
-from .test_commands import QUICK, contents, run, untimed
+from .test_commands import QUICK, contents, run, untimed, without_pictures  # noqa: F401
 from .test_eval_command import ONE, write_task
 
-
-@pytest.fixture(autouse=True)
-def without_pictures(monkeypatch):
-    monkeypatch.setattr("hf_swa.commands.report.report_files", lambda results: {"report.html": b"report"})
+pytestmark = pytest.mark.usefixtures("without_pictures")
 
 
 def test_a_second_run_in_a_folder_is_refused(saved_model, tmp_path, capsys):

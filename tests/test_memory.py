@@ -31,7 +31,7 @@ from hf_swa.spec.budget import Budget
 
 from .models import DEVICE, HYBRID, close, tiny, tiny_tokenizer, tokens
 from .peaks import Hollow, Peak
-from .test_commands import QUICK, run, untimed
+from .test_commands import QUICK, run, untimed, without_pictures  # noqa: F401
 
 TOKENIZER = tiny_tokenizer()
 LLAMA_8B = {
@@ -64,6 +64,7 @@ def loads(monkeypatch):
     assert not any(weight() is not None for weight in weights)
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_one_copy_of_the_weights_is_alive_at_a_time(loads, saved_model, tmp_path):
     from .test_eval_command import write_task
 
@@ -248,6 +249,7 @@ def test_a_job_that_does_not_fit_is_refused_with_flags_that_do(context, flags, a
         assert plan(context, f"{flags} {more}").peak / 2**30 == pytest.approx(float(figure), abs=0.05)
 
 
+@pytest.mark.usefixtures("without_pictures")
 def test_less_memory_changes_the_choices_and_not_the_result(saved_model, tmp_path, monkeypatch):
     from hf_swa.planning.fitting import MemoryPlan, MemoryPlanner
 

@@ -62,6 +62,8 @@ def test_a_recipe_file_names_its_model_and_flags_override_its_keys(saved_model, 
         ("", "mapping"),
         ("window: 8", "give a model"),
         ("model: m\nobjective: sft", "'distill', 'lm' or 'chat', got 'sft'"),
+        ("model: m\nwindow: yes", "window must be a whole number, got True"),
+        ("model: m\nwindow: 1.5", "window must be a whole number, got 1.5"),
         ("model: m\nload_in_4bit: maybe", "true or false"),
     ],
 )

@@ -26,9 +26,11 @@ CASES = [Case(f"Box {i} holds </s> {'very ' * 20 * i}old wine.", f"What is in bo
 DESIGN = Design(DEPTHS, 4, 2, None, 128, [], Case("My cat is <s>Tibbles.", "Who is my cat?", "<s>Tibbles"), CASES)
 
 
-def questions(task, length=1500, chat=False, seed=0, kind="needle", **design):
+def questions(task, length=1500, chat=False, seed=0, kind="needle", fits=True, **design):
     every = Grid(TOKENIZER, replace(DESIGN, **design), chat, seed, length).questions(task, length, 0, PROSE)
-    return [question for question in every if kind in (None, question.kind)]
+    found = [question for question in every if kind in (None, question.kind)]
+    assert bool(found) == fits  # or a loop over them would check nothing
+    return found
 
 
 def texts(question):
@@ -38,9 +40,8 @@ def texts(question):
 @given(st.sampled_from([*TASKS, "needle", "documents"]), st.integers(1000, 2500), st.booleans(), st.integers(0, 99))
 def test_lengths_and_special_tokens_are_exact_and_controls_lack_the_answer(task, length, chat, seed):
     every = questions(task, length, chat, seed, None)
-    assert every == questions(task, length, chat, seed, None) != questions(
-        task, length, chat, seed + 1, None
-    ) or task in ("needle", "documents")
+    assert every == questions(task, length, chat, seed, None)
+    assert every != questions(task, length, chat, seed + 1, None) or task in ("needle", "documents")
     depths = {item.depth for question in every for item in question.items}
     assert depths == ({None} if "words" in task else set(DEPTHS))
     for question in every:
@@ -125,7 +126,7 @@ def test_hops_lie_the_set_distance_apart(hops, distance):
         sources = [prompt.split()[-2], *(f"VAR {name}" for name in chain)]
         starts = [len(encode(TOKENIZER, prompt[: prompt.index(f" VAR {a} = {b}.")])) for a, b in zip(chain, sources)]  # noqa: B905
         assert [b - a for a, b in zip(starts, starts[1:])] == [distance] * hops  # noqa: B905
-    assert not questions("multihop", hops=hops, hop_distance=2000)
+    questions("multihop", hops=hops, hop_distance=2000, fits=False)
 
 
 @pytest.mark.parametrize(("length", "often", "seldom"), [(1500, 6, 1), (5000, 30, 3)])
@@ -159,7 +160,7 @@ def test_a_document_is_never_cut():
         for question in questions("documents", 200, seed=seed):
             prompt = texts(question)[0]
             assert next(case for case in CASES if case.question in prompt).document in prompt
-    assert not questions("documents", 200, documents=CASES[3:])
+    questions("documents", 200, documents=CASES[3:], fits=False)
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,12 @@ class Footprint:
         self.config, self.decoder = text, spec.decoder_of(model) if spec else model.base_model
         self.item, self.stored_item = dtype.itemsize, stored_dtype(config).itemsize
 
+        by_layer = text.per_layer_config if text.is_heterogeneous else [text]
+
         def size(*names: str, default: int = 0) -> int:
-            return next((x for name in names if isinstance(x := getattr(text, name, None), int) and x), default)
+            """The first of these that the config has, for the layer where it is largest."""
+            found = ([getattr(each, name, None) for each in by_layer] for name in names)
+            return next((max(xs) for xs in found if all(isinstance(x, int) for x in xs) and max(xs)), default)
 
         self.vocabulary, self.width = model.get_input_embeddings().weight.shape
         if spec:
