@@ -108,7 +108,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True, help="for `hf-swa eval`; the same folder resumes")
     parser.add_argument("--base", help="the model that was converted, if it is not on the Hub")
     parser.add_argument("--length", type=int, default=1024)
-    parser.add_argument("--samples", type=int, default=12)
+    parser.add_argument("--samples", type=int, default=24)
     given = parser.parse_args(argv)
     made = read_results(given.checkpoint)
     sizes = {"lengths": [given.length], "samples": given.samples}

@@ -14,6 +14,7 @@ from lm_eval.tasks.manager import TaskIndex
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_swa
+from eval import pages, quality
 from hf_swa.commands import cli
 from hf_swa.data.corpus import prose, read_corpus
 from hf_swa.data.files import Data
@@ -239,3 +240,19 @@ def test_inspect(tmp_path, capsys):
 def test_pairs_are_counted_as_the_rule_says(window, sinks, length):
     seen = sum(i - j < window or j < sinks for i in range(length) for j in range(i + 1))
     assert Rule(window, sinks).pairs(length) == seen
+
+
+@pytest.mark.usefixtures("without_pictures")
+def test_the_quality_page_is_drawn_from_an_evaluation(saved_model, text_file, tmp_path, monkeypatch):
+    for name in ("DOCS", "RESULTS"):
+        monkeypatch.setattr(pages, name, tmp_path)
+    (tmp_path / "quality.md").write_text("<!-- main -->\n<!-- end -->")
+    options = {"window": 16, "data": text_file, "calibration_steps": 1, "steps": 1, **ONE}
+    made = hf_swa.convert(saved_model(), out=tmp_path / "model", **options)
+    sizes = ["--length=96", "--samples=2", f"--base={saved_model()}", f"--out={tmp_path / 'eval'}"]
+    quality.main([str(tmp_path / "model"), str(text_file), *sizes])
+    rows = {line.split(" | ")[0][2:]: line for line in (tmp_path / "quality.md").read_text().splitlines()}
+    for method, side in ((quality.METHODS[0], made["before"]), (quality.METHODS[-1], made["after"])):
+        memory = side["kv_bytes"] / made["before"]["kv_bytes"]
+        assert f"{method} | {memory:.0%} |" in rows[method] and f"| {side['perplexity']['value']:.2f}" in rows[method]
+    assert (tmp_path / "retrieval.png").exists() and str(tmp_path) not in (tmp_path / "quality.json").read_text()

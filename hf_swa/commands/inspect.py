@@ -60,7 +60,7 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "full_heads": pattern.num_full_heads,
         "full_head_pairs": Rule(None).pairs(length),
         "windowed_head_pairs": Rule(pattern.window, pattern.sinks).pairs(length),
-        "after": _figures(spec, kv, spec.resolve(pattern), length)
+        "after": _figures(spec, kv.patched, spec.resolve(pattern), length)
         | {"allocated_kv_bytes": kv.allocated(pattern, length)},
         "mask": _picture(pattern, length),
     }

@@ -60,7 +60,7 @@ class Footprint:
 
         def size(*names: str, default: int = 0) -> int:
             """The first of these that the config has, for the layer where it is largest."""
-            found = ([getattr(each, name, None) for each in by_layer] for name in names)
+            found: Any = ([getattr(each, name, None) for each in by_layer] for name in names)
             return next((max(xs) for xs in found if all(isinstance(x, int) for x in xs) and max(xs)), default)
 
         self.vocabulary, self.width = model.get_input_embeddings().weight.shape

@@ -94,10 +94,10 @@ class Budget:
         return limit
 
     def _price(self, choice: Choice) -> int:
-        """The bytes that it adds to the window's, without the room for rolling back."""
+        """In proportion to the bytes that it adds to the window's."""
         tokens, own = grown(self.length), Rule(self.kv.layers[choice.layer].window)
         more = own.keys(tokens) - Rule(self.start.window, self.start.sinks).keys(tokens)
-        return more * len(choice.heads) * self.kv.slot(choice.layer)
+        return more * len(choice.heads) * self.kv.layers[choice.layer].key_width
 
     def _cost(self, chosen: list[Choice]) -> int:
         return self.kv.allocated(self._pattern(chosen), self.length)

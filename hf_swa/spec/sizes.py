@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from .layers import LayerSpec, own_groups, resolve
@@ -43,17 +44,19 @@ class KVShape(NamedTuple):
         """The KV heads that each layer stores."""
         return [layer.kv_heads * layer.stores for layer in self.layers]
 
-    def slot(self, index: int) -> int:
-        """The bytes of one token in one KV head of this layer."""
-        layer = self.layers[index]
-        return (layer.key_width + layer.value_width) * self.item * layer.stores
+    @property
+    def patched(self) -> "KVShape":
+        """Our cache pads the values to the keys' width."""
+        return self._replace(layers=[replace(layer, value_width=layer.key_width) for layer in self.layers])
 
     def seen(self, groups: Layers, length: int, room: int = 0) -> int:
         """The bytes that the last of `length` tokens sees, and `room` more tokens in each head that has dropped any."""
-        return sum(
-            self.slot(index) * len(heads) * (rule.keys(length) + room * (rule.keys(length) < length))
-            for index, layer in enumerate(groups)
-            for rule, heads in layer
+        return self.item * sum(
+            (layer.key_width + layer.value_width)
+            * len(heads)
+            * (rule.keys(length) + room * (rule.keys(length) < length))
+            for layer, own in zip(self.layers, groups, strict=True)
+            for rule, heads in own * layer.stores
         )
 
     def allocated(self, pattern: Pattern | None, length: int) -> int:
@@ -61,4 +64,4 @@ class KVShape(NamedTuple):
         if pattern is None:
             return self.seen(own_groups(self.layers), length)
         groups = resolve(pattern, self.layers)
-        return self.seen(groups, grown(length), usual_room(groups))
+        return self.patched.seen(groups, grown(length), usual_room(groups))
