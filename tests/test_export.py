@@ -18,7 +18,7 @@ from .test_saving import little_room
     ("family", "full_layers", "kind"),
     [("llama", [1], "ministral"), ("mistral", [], "ministral")]
     + [(family, [0, 2], family) for family in ("qwen2", "qwen2_moe", "qwen3")]
-    + [(family, [], family) for family in ("mixtral", "qwen3_moe")],
+    + [(family, [], family) for family in ("mixtral", "qwen3_moe", "phi3", "smollm3")],
 )
 def test_an_export_is_stock_and_exact(family, full_layers, kind, saved_model, tmp_path):
     model, ids = saved_model(family, initializer_range=0.5), tokens(1, 40).cpu()
@@ -40,6 +40,7 @@ def test_an_export_is_stock_and_exact(family, full_layers, kind, saved_model, tm
         ("llama", {}, hf_swa.Pattern(5, 0, {0: [1]}), "mixes full and windowed heads.*--unit layer"),
         ("llama", {"attention_bias": True}, hf_swa.Pattern(5, 0), "biases"),
         ("gpt2", {}, hf_swa.Pattern(5, 0), "no stock architecture computes gpt2"),
+        ("gemma3_text", {}, hf_swa.Pattern(9, 0), "no stock architecture computes gemma3_text"),
         ("qwen3_moe", {}, hf_swa.Pattern(5, 0, {0: range(4)}), "cannot mix.*--full 0"),
         ("mistral", {"sliding_window": 9}, hf_swa.Pattern(5, 0, {0: range(4)}), "of 5 and of 9.*--window 5.*--full 0"),
     ],

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 import hf_swa
+from eval.miniatures import miniature
 from hf_swa.adapt import activations
 from hf_swa.adapt.lora import add_adapter
+from hf_swa.evaluation.reading import Reader
 from hf_swa.models.parts import auto_class
 from hf_swa.planning.footprint import Footprint, kv_shape
 from hf_swa.planning.pieces import MODES
@@ -110,6 +112,15 @@ def test_a_layer_that_shares_keys_costs_nothing_and_is_not_chosen():
     kv = kv_shape(hf_swa.model_spec(model), model.config)
     assert kv.heads == [2, 2, 0, 0]
     assert Budget(kv, hf_swa.Pattern(4), "layer", 1, None, None).choose(None).full_heads == {0: (0, 1), 1: (0, 1)}
+
+
+def test_the_bytes_of_a_model_that_caches_latents_are_those_of_its_real_caches(tmp_path, no_grad):
+    (model := miniature("deepseek_v3")).config.save_pretrained(tmp_path)
+    facts, ids = hf_swa.inspect(tmp_path, window=8, full_layers=[1], length=60), tokens(1, 60).cpu()
+    (reader := Reader(model)).read(ids[0].tolist(), 0)
+    assert facts["before"]["kv_bytes"] == sum(entry.nbytes for entry in reader.stock_entries())
+    cache = hf_swa.patch(model, window=8, full_layers=[1])(ids).past_key_values
+    assert facts["after"]["allocated_kv_bytes"] == cache.nbytes
 
 
 layers = st.builds(hf_swa.LayerSpec, st.sampled_from([None, 4, 60]), st.just(4), *[st.integers(1, 4)] * 3)

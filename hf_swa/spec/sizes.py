@@ -46,8 +46,8 @@ class KVShape(NamedTuple):
 
     @property
     def patched(self) -> "KVShape":
-        """Our cache pads the values to the keys' width."""
-        return self._replace(layers=[replace(layer, value_width=layer.key_width) for layer in self.layers])
+        """Our cache holds each head's keys whole, and pads the values to their width."""
+        return self._replace(layers=[replace(x, value_width=x.key_width, latent_width=None) for x in self.layers])
 
     def seen(self, groups: Layers, length: int, room: int = 0) -> int:
         """The bytes that the last of `length` tokens sees, and `room` more tokens in each head that has dropped any."""
