@@ -52,8 +52,7 @@ class KVShape(NamedTuple):
     def seen(self, groups: Layers, length: int, room: int = 0) -> int:
         """The bytes that the last of `length` tokens sees, and `room` more tokens in each head that has dropped any."""
         return self.item * sum(
-            (layer.key_width + layer.value_width)
-            * len(heads)
+            (layer.latent_width or (layer.key_width + layer.value_width) * len(heads))
             * (rule.keys(length) + room * (rule.keys(length) < length))
             for layer, own in zip(self.layers, groups, strict=True)
             for rule, heads in own * layer.stores
