@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.attachment import attachment_of
-from ..runtime.call import Call
+from ..runtime.chunks import ChunkedCall
 from ..runtime.request import Request
 from . import adapters
 
@@ -37,4 +37,4 @@ def base_forward(
     attachment = attachment_of(base)
     if attachment is None or "swa_plan" in kwargs:
         return forward(**kwargs)
-    return Call(Request(base, attachment, kwargs, global_attention_mask), forward).run()
+    return ChunkedCall(Request(base, attachment, kwargs, global_attention_mask), forward).run()

@@ -1,4 +1,4 @@
-"""Filling the cache from a prompt in chunks, each run only as deep as it can still reach the end."""
+"""Cutting a prompt into chunks, each run only as deep as it can still reach the end."""
 
 from collections.abc import Sequence
 

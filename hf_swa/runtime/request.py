@@ -123,7 +123,7 @@ class Request:
                 f"the cache holds {cache.batch_size} rows and the input has {batch}; use "
                 "cache.batch_repeat_interleave() or cache.batch_select_indices() to match them"
             )
-        state = cache.state
+        state = cache.state.widened(pins=cache.capacity.pins)
         if state.counts.device != like.device:
             state = BatchState(*(x.to(like.device) for x in state))
         if self._knows_columns():
