@@ -46,6 +46,14 @@ def test_images_are_refused_by_name_and_read_again_after_a_reload_and_unpatch(tm
     close(hf_swa.unpatch(hf_swa.load(tmp_path))(**inputs).logits, expected)
 
 
+def test_no_part_is_saved_without_the_pattern(tmp_path):
+    whole, part = hf_swa.patch(miniature("gemma3"), window=4), miniature("gemma3")
+    hf_swa.patch(part.model.language_model, window=4)
+    for model in (whole.model.language_model, part):
+        with pytest.raises(hf_swa.InputError, match="the whole model"):
+            model.save_pretrained(tmp_path)
+
+
 def test_the_positions_of_an_image_are_refused():
     positions = torch.arange(20).repeat(3, 1, 1)
     positions[1, :, 5:9] = 5

@@ -53,9 +53,9 @@ def mark(configs: dict[str, Any], model: Any, is_saving: bool = False) -> None:
 
 def state_dict(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     holder = _asking_module(model) if kwargs.get("prefix") else None
-    if isinstance(holder, PreTrainedModel) and holder.base_model is model and not hasattr(holder.config, KEY):
+    if isinstance(holder, PreTrainedModel) and not hasattr(holder.config, KEY):
         raise InputError(
-            f"only the base of this {type(holder).__name__} is patched, so it would be saved without the pattern; "
+            f"only a part of this {type(holder).__name__} is patched, so it would be saved without the pattern; "
             "call hf_swa.patch on the whole model"
         )
     for each in (model, holder) if holder and kwargs["prefix"] == "base_model." else (model,):

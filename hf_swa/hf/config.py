@@ -69,6 +69,8 @@ class PatchedConfig:
         return json.dumps(data, indent=2, sort_keys=True) + "\n"
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if KEY not in vars(self):
+            raise InputError("the text decoder of a patched multimodal model holds no pattern; save the whole model")
         Path(save_directory).mkdir(parents=True, exist_ok=True)
         Path(save_directory, STUB_FILE).write_text(STUB, encoding="utf-8")
         if self.stock_class.is_remote_code():
@@ -83,6 +85,11 @@ class PatchedConfig:
         result = super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
         _make_patched(result[0] if isinstance(result, tuple) else result, cls.has_own_code)
         return result
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        """Transformers 5.17 renames the layer types of a class that is not its own."""
+        return cls.stock_class.is_custom_code()
 
     def without_pattern(self) -> Any:
         return without_pattern(self)
