@@ -45,7 +45,7 @@ def head_of(twin: Any, ids: Tensor) -> Head | None:
         linear.register_forward_hook(replace),
     )
     base.config.get_text_config()._attn_implementation = UNMASKED
-    logits = twin(input_ids=ids, use_cache=False, return_dict=True).logits
+    logits = twin(input_ids=ids, use_cache=False, return_dict=True, swa_plan=[]).logits
     for hook in hooks:
         hook.remove()
     if "hidden" not in seen:

@@ -38,7 +38,8 @@ class Hollow(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         with torch._C.DisableTorchFunctionSubclass():
-            x, weight, *_ = *args[name == "addmm" :], None, None  # addmm takes its bias first
+            operands: list[Any] = [*args[name == "addmm" :], None, None]  # addmm takes its bias first
+            x, weight = operands[:2]
             if isinstance(weight, Hollow) and type(x) is Tensor:
                 seed = weight.data_ptr() - _noise().data_ptr()
                 if function is F.embedding:
