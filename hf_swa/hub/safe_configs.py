@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig
+from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from ..hf import adapters
 from ..hf.config import BASE_KEY, KEY, LEFT_OUT_KEY
@@ -73,6 +73,6 @@ def _only(data: Json, known: set[str], parts: dict[str, Any]) -> Json:
     safe = {key: value for key, value in data.items() if key in known or isinstance(value, int | float | None)}
     for key, kind in parts.items():
         if isinstance(part := data.get(key), dict):
-            kind = _config_class(part) if kind is AutoConfig else kind
+            kind = _config_class(part) if kind in (AutoConfig, PreTrainedConfig) else kind
             safe[key] = _only(part, {*MODEL_FIELDS, *_declared(kind)}, kind.sub_configs)
     return safe
