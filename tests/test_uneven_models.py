@@ -123,6 +123,17 @@ def test_the_bytes_of_a_model_that_caches_latents_are_those_of_its_real_caches(t
     assert facts["after"]["allocated_kv_bytes"] == cache.nbytes
 
 
+def test_a_conversion_that_would_grow_a_latent_cache_is_refused(tmp_path):
+    model, tokenizer = miniature("deepseek_v3"), tiny_tokenizer()
+    if not hf_swa.model_spec(model).layers[0].latent_width:
+        pytest.skip("this Transformers release caches whole keys and values")
+    model.config.vocab_size = len(tokenizer)
+    for part in (model.config, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    with pytest.raises(hf_swa.InputError, match="latent attention.*would grow its cache"):
+        hf_swa.convert(tmp_path / "model", out=tmp_path / "out", window=8, full=0.75)
+
+
 layers = st.builds(hf_swa.LayerSpec, st.sampled_from([None, 4, 60]), st.just(4), *[st.integers(1, 4)] * 3)
 
 

@@ -37,7 +37,7 @@ from ..spec.sizes import size
 from . import format_1
 from .options import EVALUATING, ONLY_EVALUATION, ONLY_MEANS, TRAINING, Options
 from .output import Location, OutputFolder, Record
-from .patterns import asks_for_pattern, read_variant, requested_pattern
+from .patterns import asks_for_pattern, check_saves, read_variant, requested_pattern
 
 SEEN = "seen.json"
 
@@ -65,6 +65,8 @@ class Job:
             calibrates = command in ("convert", "calibrate")
             self.start, self.budget = requested_pattern(options, self.source.config, self.source.spec, calibrates)
             calibration.check_has_effect(self.source.spec, self.start)
+            if command in TRAINING or calibrates:
+                check_saves(self.budget.choose(None) if self.budget else self.start, self.source)
             self.unaffected = self.start.window + self.start.sinks
         else:  # here `start` only sets the scale of the lengths
             first = next((variant.pattern for variant in self.variants if variant.pattern), None)

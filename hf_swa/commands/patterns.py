@@ -11,6 +11,7 @@ from ..models.spec import ModelSpec
 from ..planning.footprint import kv_shape
 from ..spec.budget import Budget
 from ..spec.pattern import Pattern
+from ..spec.sizes import size
 from .options import Options
 
 _BUDGET = ("full", "kv_budget", "kv_length", "scores")
@@ -46,6 +47,17 @@ def requested_pattern(
         return start, None
     kv = kv_shape(spec, config)
     return start, Budget(kv, start, options.unit, options.full, options.kv_budget, options.kv_length)
+
+
+def check_saves(pattern: Pattern, source: ModelSource) -> None:
+    """Latent attention caches less than whole keys and values, so a pattern may cost it memory at every length."""
+    kv, context = kv_shape(source.spec, source.config), source.context
+    before, after = kv.allocated(None, context), kv.allocated(pattern, context)
+    if after > before and any(layer.latent_width for layer in kv.layers):
+        raise InputError(
+            f"this model uses latent attention, and the pattern would grow its cache from {size(before)} to "
+            f"{size(after)} at {context:,} tokens; give a smaller --window and --full"
+        )
 
 
 class Variant(NamedTuple):
