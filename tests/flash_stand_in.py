@@ -84,7 +84,7 @@ def backward(grad, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, p, is_causal, st
 
 
 def cudnn(q, k, v, bias, computes_lse, p=0.0, is_causal=False, debug=False, *, scale=None):
-    assert bias is None and computes_lse and q.shape[2] == k.shape[2]
+    assert bias is None and computes_lse and (q.shape[2] == k.shape[2] or not is_causal)
     out, lse, *_ = forward(*(x.transpose(1, 2) for x in (q, k, v)), None, None, 0, 0, p, is_causal, debug, scale=scale)
     return out.transpose(1, 2), lse[..., None], None, None, q.shape[2], k.shape[2], None, None, None
 

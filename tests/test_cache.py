@@ -178,7 +178,7 @@ def test_a_static_cache_keeps_its_tensors_rolls_back_and_knows_its_end(family):
         addresses = [x.data_ptr() for x in (*cache.state, cache.stores.each()[0].entries)]
         cache.crop(-2)
         close(feed(model, ids[:, 20:], cache)[1], reference.logits(ids[1, 9:])[-10:])
-        with pytest.raises(ValueError, match="at most 32 tokens"):
+        with pytest.raises(ValueError, match="static cache is full"):
             model(ids[:, :3], past_key_values=cache)
         assert (cache.get_seq_length(), cache.get_max_length()) == (30, 32)
         cache.reset()

@@ -76,6 +76,24 @@ def test_fullgraph_training_on_packed_documents_with_pins(checkpointing):
     close(gradients(model, logits.square().mean()), gradients(reference.model, expected.square().mean()))
 
 
+def test_layers_compiled_one_by_one_share_their_graphs(no_grad):
+    (model, reference), counter = pair(config={"num_hidden_layers": 12}, **HYBRID), CompileCounterWithBackend("eager")
+    for layer in model.model.layers:
+        layer.compile(backend=counter)
+    check_generated(model.generate(tokens(1, 12), max_new_tokens=3, **LOGITS), reference, [12])
+    assert 0 < counter.frame_count < 12
+
+
+def test_longer_static_caches_need_one_more_graph_in_all(no_grad):
+    (model, reference), counter = pair(**ONE_LAYER), CompileCounterWithBackend("eager")
+    options = compiled_decode(lambda *args, **_: counter(*args))
+    for length in (14, 30, 50, 70):
+        check_generated(model.generate(tokens(1, length), max_new_tokens=4, **options, **LOGITS), reference, [length])
+    assert counter.frame_count == 2
+    with pytest.raises(hf_swa.UnsupportedError, match="assisted decoding with a static cache"):
+        model.generate(tokens(1, 9), past_key_values=StaticCache(model.config, 32), prompt_lookup_num_tokens=3)
+
+
 def test_fullgraph_encoder(no_grad):
     model, (ids, mask) = hf_swa.patch(encoder("roberta"), window=6), left_padded([30, 17])
     expected = model(ids, attention_mask=mask).logits

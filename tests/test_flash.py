@@ -97,14 +97,18 @@ def test_the_backward_pass_drops_what_the_forward_pass_dropped(kernel, path):
 
 
 def test_long_full_heads_take_cudnn_where_pytorch_prefers_it(kernel, monkeypatch):
-    (model, reference), calls = pair(config={**GENTLE, "num_hidden_layers": 1}, full_heads={0: [1]}), Calls(monkeypatch)
-    monkeypatch.setattr(flash, "CUDNN_FROM", 32)
+    model, reference = pair(config={**GENTLE, "num_hidden_layers": 1}, full_heads={0: [1]})
+    monkeypatch.setattr(flash, "CUDNN_KEYS", 16)
+    monkeypatch.setattr(flash, "CUDNN_QUERIES", 4)
+    shapes, cudnn = [], flash._cudnn
+    monkeypatch.setattr(flash, "_cudnn", lambda q, k, *x: shapes.append((q.shape[1], k.shape[1])) or cudnn(q, k, *x))
     if DEVICE == "cpu":
         monkeypatch.setattr(flash, "_prefers_cudnn", lambda *_: True)
     logits, expected = model.half()(ids := tokens(1, 40)).logits[0].float(), reference.logits(ids[0])
     close(logits, expected, 2e-2)
     close(gradients(model, logits.square().mean()).float(), gradients(reference.model, expected.square().mean()), 2e-2)
-    assert DEVICE == "cuda" or calls.names.count("_forward") == 3
+    close(model(ids[:, 33:], past_key_values=model(ids[:, :33]).past_key_values).logits[0].float(), expected[33:], 2e-2)
+    assert DEVICE == "cuda" or shapes == [(40, 40), (33, 33), (8, 16), (8, 16)]
 
 
 def llama_8b(dtype=torch.bfloat16, layers=32):
@@ -130,9 +134,10 @@ def integers(*shape):
 
 @without_a_gpu
 @pytest.mark.parametrize("share", ["window", "hybrid"])
-def test_the_8b_shape_reads_128k_tokens_in_little_more_than_its_cache(share):
+def test_the_8b_shape_reads_128k_tokens_in_little_more_than_its_cache(share, monkeypatch):
     """Four layers stand for the 32, as each frees what it used; the cache is counted eight times."""
     model = llama_8b(layers=4)
+    monkeypatch.setattr(flash, "_prefers_cudnn", lambda *_: True)
     hf_swa.patch(model, window=4096, full_heads=quarter_of_heads(model.config) if share == "hybrid" else None)
     with fake_cuda.card() as card:
         on_card(model)
@@ -141,6 +146,7 @@ def test_the_8b_shape_reads_128k_tokens_in_little_more_than_its_cache(share):
         cache = out.past_key_values.nbytes
     assert (out.logits.shape, out.logits.dtype, out.logits.device.type) == ((1, 1, 128256), torch.bfloat16, "cuda")
     assert "_flash_attention_forward" in card.calls
+    assert ("_scaled_dot_product_cudnn_attention" in card.calls) == (share == "hybrid")
     assert cache * 8 / GIB == pytest.approx(0.5 if share == "window" else 4.5, rel=0.01)
     assert 0.3 * GIB < card.peak - weights - cache < 0.9 * GIB
 

@@ -92,6 +92,17 @@ def test_gpt2_streams_chats_and_searches_beams_past_its_table():
     close(out.sequences_scores[0], scores.sum(), 2e-2)
 
 
+@pytest.mark.parametrize("length", [19, 25])
+def test_gpt2_goes_on_after_a_call_whose_longest_row_ends_in_padding(length):
+    (model, reference), cache = pair("gpt2", config={"max_position_embeddings": 20}), DynamicCache()
+    ids, mask = left_padded([length + 7, 12])
+    mask[0, length : length + 2] = 0
+    stops, logits = [0, length, length + 2, *range(length + 3, length + 8)], []
+    for a, b in zip(stops, stops[1:], strict=False):
+        logits.append(model(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits[0])
+    close(torch.cat(logits)[mask[0] > 0], by_the_rule(reference, ids[0, mask[0] > 0], 20), 5e-3)
+
+
 def test_what_cannot_go_past_the_table_says_why():
     def patched(**pattern):
         return hf_swa.patch(tiny("gpt2", max_position_embeddings=32), **{"window": 4, **pattern})

@@ -18,7 +18,7 @@ class _Gated:
 
     def __init__(self, full: SpanPlan, windowed: SpanPlan, gates: Sequence[Tensor]) -> None:
         self.full, self.windowed, self.gates = full, windowed, gates
-        self.model = full.model
+        self.model, self.is_traced = full.model, full.is_traced
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None

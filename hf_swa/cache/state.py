@@ -157,7 +157,7 @@ class BatchState(NamedTuple):
         gone = (at >= stop) & (at < self.columns) & ~padding
         counts = (self.counts - gone.sum(1, keepdim=True)).clamp(min=0)
         message = "the cache cannot go back into an earlier packed document, or before its positions ran out"
-        require((stop == 0) | (stop > self.first_column), may_read, RollbackError, message)
+        require((stop == 0) | (stop > self.first_column) | (counts == self.counts), may_read, RollbackError, message)
         message = (
             "the cache cannot go back that far: older keys have left the window. Call cache.activate_past_recording() "
             "before adding tokens that you may take back, keep a copy.deepcopy of the cache, or run the text again "

@@ -70,6 +70,8 @@ def prepare_cache(
         return
     asked = getattr(model, "_previous_max_cache_length", 0) if config.cache_implementation == "static" else 0
     cache = WindowCache.adopt(model_kwargs[CACHE], attachment.stored, model.config.get_text_config(), asked)
+    if cache.is_compileable and (has_drafts or config.is_assistant):
+        raise UnsupportedError("a patched model does not support assisted decoding with a static cache")
     if cache.batch_size == batch_size and (copies := max(config.num_beams, config.num_return_sequences)) > 1:
         cache.batch_repeat_interleave(copies)
     if config.is_assistant:

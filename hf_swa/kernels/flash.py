@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from .base import Gradients, Softmax
+from .base import Gradients, Softmax, join
 from .parts import Mask
 from .portable import Portable
 
@@ -15,7 +16,8 @@ from .portable import Portable
 _forward = torch.ops.aten._flash_attention_forward.default
 _backward = torch.ops.aten._flash_attention_backward.default
 DTYPES = (torch.float16, torch.bfloat16)
-CUDNN_FROM = 8192  # tokens; cuDNN builds a kernel for each new shape, which shorter calls would not earn back
+# cuDNN builds a kernel for each new shape, which smaller calls would not earn back.
+CUDNN_QUERIES, CUDNN_KEYS = 1024, 8192
 
 
 @functools.cache
@@ -30,8 +32,15 @@ def applies(device: torch.device, dtype: torch.dtype, width: int, dropout: float
     return fits and dtype in DTYPES and dropout < 1 and runs_on(device)
 
 
-def _prefers_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True) == SDPBackend.CUDNN_ATTENTION.value
+def _prefers_cudnn(*inputs: Tensor) -> bool:
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    return torch._fused_sdp_choice(q, k, v, enable_gqa=True) == SDPBackend.CUDNN_ATTENTION.value
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    inputs = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, True, 0.0, is_causal, scale=scale)
+    return out.transpose(1, 2), lse.reshape(out.shape[:3]).transpose(1, 2)
 
 
 def _arguments(q: Tensor, k: Tensor, mask: Mask, softmax: Softmax) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -55,17 +64,29 @@ class Flash(Portable):
         if mask.bias is not None:
             return super().forward(q, k, v, mask, softmax)
         is_causal = mask.left is None and mask.right == 0 and not (mask.packing or softmax.dropout)
-        if is_causal and q.shape[1] == k.shape[1] >= CUDNN_FROM:
-            heads_first = [x.transpose(1, 2) for x in (q, k, v)]
-            if _prefers_cudnn(*heads_first):
-                cudnn = torch.ops.aten._scaled_dot_product_cudnn_attention
-                out, lse, *_ = cudnn(*heads_first, None, True, 0.0, True, False, scale=softmax.scale)
-                return out.transpose(1, 2), lse.reshape(out.shape[:3]).transpose(1, 2)
+        if is_causal and k.shape[1] >= CUDNN_KEYS and q.shape[1] >= CUDNN_QUERIES and _prefers_cudnn(q, k, v):
+            if q.shape[1] == k.shape[1]:
+                return _cudnn(q, k, v, True, softmax.scale)
+            if tiled := (k.shape[1] - q.shape[1]) // CUDNN_KEYS * CUDNN_KEYS:
+                return self._after_a_long_past(q, k, v, tiled, mask, softmax)
         sizes, options = _arguments(q, k, mask, softmax)
         out, lse, state, *_ = _forward(*_prepared(mask, q, k, v), *sizes, False, **options)
         if softmax.dropout:
             softmax.states.append(state.view(torch.int64))
         return (out[None], lse.T[None]) if mask.packing else (out, lse.transpose(1, 2))
+
+    def _after_a_long_past(
+        self, q: Tensor, k: Tensor, v: Tensor, tiled: int, mask: Mask, softmax: Softmax
+    ) -> tuple[Tensor, Tensor]:
+        """cuDNN has no causal mask that ends at the last key. It takes the first `tiled` keys, in one shape."""
+        length = q.shape[1]
+        out, lse = self.forward(q, k[:, tiled:], v[:, tiled:], mask, softmax)
+        wide, padded = out.float(), F.pad(q, (0, 0, 0, 0, 0, -length % CUDNN_QUERIES)).contiguous()
+        for tiles in zip(k[:, :tiled].split(CUDNN_KEYS, 1), v[:, :tiled].split(CUDNN_KEYS, 1), strict=True):
+            keys, values = (x.clone(memory_format=torch.contiguous_format) for x in tiles)  # strides count too
+            more, more_lse = _cudnn(padded, keys, values, False, softmax.scale)
+            join(wide, lse, more[:, :length], more_lse[:, :length])
+        return wide.to(q.dtype), lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, softmax: Softmax

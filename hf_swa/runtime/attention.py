@@ -36,8 +36,23 @@ def attention(
         )
     if position_bias is not None:
         raise UnsupportedError("hf_swa does not compute attention with a position bias (ALiBi)")
+    attend = _attend_eagerly if torch.compiler.is_compiling() and not swa_plan.is_traced else _attend
+    return attend(swa_plan, module, query, key, value, dropout, scaling, softcap, s_aux), None
+
+
+def _attend(
+    plan: Plan,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    scaling: float | None,
+    softcap: float | None,
+    s_aux: Tensor | None,
+) -> Tensor:
     layer: Any = module.layer_idx
-    if softcap != swa_plan.model.specs[layer].softcap:
+    if softcap != plan.model.specs[layer].softcap:
         raise UnsupportedError("this layer's soft-capping is not the one in the model's config")
     width, value_width, device = query.shape[3], value.shape[3], "cpu" if query.is_cpu else query.device.type
     options = width**-0.5 if scaling is None else scaling, dropout, s_aux
@@ -46,11 +61,13 @@ def attention(
     if torch.is_autocast_enabled(device):
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
         with torch.autocast(device, enabled=False):
-            out = swa_plan.attend(layer, query, key, value, *options)
+            out = plan.attend(layer, query, key, value, *options)
     else:
-        out = swa_plan.attend(layer, query, key, value, *options)
-    return out if value_width == width else out[..., :value_width].contiguous(), None
+        out = plan.attend(layer, query, key, value, *options)
+    return out if value_width == width else out[..., :value_width].contiguous()
 
 
+# Where only the layers are compiled, following the plan into each would give each a graph of its own.
+_attend_eagerly = torch.compiler.disable(_attend)
 # No mask function is registered under this name, so Transformers builds no mask.
 AttentionInterface.register(IMPLEMENTATION, attention)

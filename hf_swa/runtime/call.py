@@ -96,7 +96,7 @@ class Call:
                 arguments[CACHE] = cache.recurrent
         output = self.forward(**arguments)
         plan.finish(output.last_hidden_state)
-        if not torch.compiler.is_compiling() and plan.layers_run != self.attachment.softmax_layers:
+        if not plan.is_traced and plan.layers_run != self.attachment.softmax_layers:
             raise UnsupportedError(
                 f"only {plan.layers_run} of {self.attachment.softmax_layers} layers went through hf_swa's attention; "
                 "something replaced or removed the others"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
@@ -13,7 +14,7 @@ class Plan(ABC):
     """It is a keyword argument, so threads and recomputed layers each see their own."""
 
     def __init__(self, model: ModelAttention) -> None:
-        self.model, self.layers_run = model, 0
+        self.model, self.layers_run, self.is_traced = model, 0, torch.compiler.is_compiling()
 
     @abstractmethod
     def attend(

@@ -83,7 +83,7 @@ class Request:
         assert self.cache is not None
         if self.attachment.spec.rope_switch is not None:
             return True
-        return 0 < self.attachment.table <= self.cache.extent.position + 1
+        return 0 < self.attachment.table <= max(self.cache.extent.position + 1, self.cache.extent.tokens)
 
     def _highest(self) -> int | None:
         """A bound on the positions, if the host has one."""
@@ -218,7 +218,7 @@ class Request:
         columns, cache = tokens.first.shape[1], self.cache
         length = None if cache is None else cache.static_length
         if length is not None:
-            message = f"this static cache holds at most {length} tokens; make one with a larger max_cache_len"
+            message = "this static cache is full; make one with a larger max_cache_len"
             require(state.columns <= length - columns, self.may_read, InputError, message)
         elif tokens.real is not None:
             state = state.widened(extent.columns + columns)

@@ -51,7 +51,7 @@ class SpanPlan(Plan):
         self.shared: dict[int, list[Tensor]] = {}
         self.is_fresh = False
         self.short_mask: Tensor | None = None
-        if not torch.compiler.is_compiling():
+        if not self.is_traced:
             self._look_at(Layout.of(self.packed, placement.indices.shape[1], before.sinks), placement.indices)
         if continuation is not None:
             cache, cached = continuation.cache, continuation.cached
@@ -80,7 +80,7 @@ class SpanPlan(Plan):
     ) -> Tensor:
         spec, goes_on = self.model.specs[layer], self.continuation
         check_heads(spec, k)
-        if not torch.compiler.is_compiling():  # which forbids side effects in a recomputed layer
+        if not self.is_traced:  # a compiler forbids side effects in a recomputed layer
             self.layers_run += 1
         source = self.model.sources[layer] if self.model.sources else None
         store = None if goes_on is None or source is not None else goes_on.cache.store(layer, goes_on.batch, k)
