@@ -36,8 +36,8 @@ def results(before, after, samples=20, task="multikey", threshold=0.9, control=0
     return data | {"summary": summarize(data)}
 
 
-def harness(*values, stderr=0.01, higher_is_better=True):
-    counts = {"samples": 9, "longer_than_window": 9, "longer_than_max_length": 0}
+def harness(*values, stderr=0.01, higher_is_better=True, own=True, far=900):
+    counts = {"samples": 900, "longer_than_window": far, "longer_than_max_length": 0, "own": own}
     metrics = ({"score": {"value": x, "stderr": stderr, "higher_is_better": higher_is_better}} for x in values)
     return [{"mine": counts | {"metrics": each}} for each in metrics]
 
@@ -96,13 +96,30 @@ def test_the_worst_loss_leads_whatever_measured_it():
         (results([0] * 3, [0] * 3), "no task could measure"),
         (results([0.8, 0.72, 0.48], [0.8, 0.3, 0.8]), "41.7% on multikey at 1,024 tokens"),
         (results([1] * 3, [1] * 3, tasks=harness(0.5, 0.25)), "50.0% on mine score"),
-        (results([1] * 3, [1] * 3, tasks=harness(0.5, 0.25, stderr=0.2)), None),
+        (results([1] * 3, [1] * 3, tasks=harness(0.5, 0.25, stderr=0.2, own=False)), None),
+        (results([1] * 3, [1] * 3, tasks=harness(0, 0, own=False, far=0)), None),
+        (results([1] * 3, [1] * 3, tasks=harness(0.8, 0.79)), None),
+        (results([1] * 3, [1] * 3, tasks=harness(10, 10.5, stderr=None, higher_is_better=False)), None),
+        (results([1] * 3, [1] * 3, tasks=harness(0.8, 0.5, stderr=0.13)), "your mine score is inconclusive"),
+        (results([1] * 3, [1] * 3, tasks=harness(0.8, 0.73)), "your mine score is inconclusive"),
+        (results([1] * 3, [1] * 3, tasks=harness(1, 1, stderr=0, far=9)), "your mine score is inconclusive"),
+        (results([1] * 3, [1] * 3, tasks=harness(0, 0, stderr=0)), "has no score to lose"),
+        (results([1] * 3, [1] * 3, tasks=harness(1, 1, higher_is_better=None)), "has no score to lose"),
+        (results([1] * 3, [1] * 3, tasks=harness(0.8, 0.8, far=0)), "every sample fits in the window"),
+        (results([0.9, 0.9, 0.1], [0.9, 0.9, 0], task="needle"), "does too badly at 2,048 tokens"),
         (results([1] * 3, [1] * 3, tasks=harness(10, 40, higher_is_better=False)), "25.0% on mine score"),
     ],
 )
 def test_fail_under(data, reason):
     found = "; ".join(shortfalls(data, 0.9))
     assert reason in found if reason else not found
+
+
+def test_the_verdict_names_what_the_users_lm_eval_task_leaves_open():
+    assert (
+        "mine score goes from 0.8 to 0.5" in verdict(results([1] * 3, [1] * 3, tasks=harness(0.8, 0.5, stderr=0.13)))[0]
+    )
+    assert "no score on mine" in verdict(results([1] * 3, [1] * 3, tasks=harness(0, 0)))[0]
 
 
 def test_a_built_in_task_that_passes_does_not_cover_for_the_users_own():

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
@@ -95,8 +95,12 @@ def mean_interval(groups: list[list[float]], is_share: bool = False) -> Record |
         return {"mean": round(centre, 4), "margin": None}
     spread = stdev((sum(values) - centre * len(values)) * count / size for values in groups)
     margin = float(stdtrit(count - 1, 0.975)) * spread / math.sqrt(count)
-    # Answers that all agree have no spread, and still leave room for a share of others that were never drawn.
-    return {"mean": round(centre, 4), "margin": round(max(margin, is_share * (1 - 0.05 ** (1 / size))), 4)}
+    return {"mean": round(centre, 4), "margin": round(max(margin, is_share * _least_margin(size)), 4)}
+
+
+def _least_margin(count: int) -> float:
+    """Answers that all agree have no spread, and still leave room for a share of others that were never drawn."""
+    return 1 - 0.05 ** (1 / count)
 
 
 def interval(records: list[Record], value: Callable[[Record], float], is_share: bool = False) -> Record | None:
@@ -120,15 +124,63 @@ def perplexity_change(before: Record, side: Record) -> Record:
     return {"mean": math.log(b["value"] / a["value"]), "margin": found and found["margin"]}
 
 
-def harness_losses(before: Record, side: Record) -> Iterator[tuple[str, Record, Record, float]]:
-    """Each lm-eval metric that is clearly worse: its name, both scores, and the share that is kept."""
-    for task, values in before["tasks"].items():
-        for name, was in values["metrics"].items():
-            now, is_good = side["tasks"][task]["metrics"][name], was.get("higher_is_better")
-            kept, whole = (now["value"], was["value"]) if is_good else (was["value"], now["value"])
-            margin = 1.96 * math.hypot(was["stderr"] or 0, now["stderr"] or 0)
-            if is_good is not None and whole > 0 and whole - kept > margin:
-                yield f"{task} {name}", was, now, kept / whole
+class Metric(NamedTuple):
+    """An lm-eval metric, before and after. `far` samples reach past the window; a group of tasks has none."""
+
+    name: str
+    was: Record
+    now: Record
+    far: int
+
+    @property
+    def _ordered(self) -> tuple[Record, Record]:
+        return (self.now, self.was) if self.was["higher_is_better"] else (self.was, self.now)
+
+    @property
+    def kept(self) -> float:
+        part, whole = self._ordered
+        return part["value"] / whole["value"] if whole["value"] > 0 else 1.0
+
+    @property
+    def is_loss(self) -> bool:
+        return self.kept < 1 and self._surplus(1) < -self._margin(1)
+
+    def clearly_keeps(self, least: float) -> bool:
+        is_share = self.was["higher_is_better"] and self.far and max(self.was["value"], self.now["value"]) <= 1
+        return self._surplus(least) >= max(self._margin(least), _least_margin(self.far) if is_share else 0)
+
+    def _surplus(self, least: float) -> float:
+        part, whole = self._ordered
+        return part["value"] - least * whole["value"]
+
+    def _margin(self, least: float) -> float:
+        part, whole = self._ordered
+        return 1.96 * math.hypot(part["stderr"] or 0, least * (whole["stderr"] or 0))
+
+
+def metrics(before: Record, side: Record, task: str) -> list[Metric]:
+    """Those that can show a loss: it is known which way is better, and there is a score to lose."""
+    after = side["tasks"][task]
+    far = after["longer_than_window" if side["pattern"] else "samples"]
+    return [
+        Metric(f"{task} {name}", was, after["metrics"][name], far)
+        for name, was in before["tasks"][task]["metrics"].items()
+        if (is_good := was.get("higher_is_better")) is not None and (was["value"] > 0 or not is_good)
+    ]
+
+
+def harness_losses(before: Record, side: Record) -> Iterator[Metric]:
+    return (metric for task in before["tasks"] for metric in metrics(before, side, task) if metric.is_loss)
+
+
+def own_tasks(before: Record) -> list[str]:
+    """The lm-eval tasks from `--include-path`, and any whose source is not recorded."""
+    return [task for task, values in before["tasks"].items() if values.get("own", True)]
+
+
+def fits_window(side: Record, task: str) -> bool:
+    """Whether every sample of an lm-eval task does."""
+    return bool(side["pattern"] and side["tasks"][task]["samples"] and not side["tasks"][task]["longer_than_window"])
 
 
 def paired(before: Record, side: Record, task: str) -> list[Record]:

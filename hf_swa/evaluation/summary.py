@@ -11,9 +11,11 @@ from .results import (
     Results,
     average,
     beyond_window,
-    harness_losses,
+    fits_window,
     interval,
     longest,
+    metrics,
+    own_tasks,
     paired,
     select,
     sides,
@@ -173,9 +175,25 @@ def shortfalls(results: Results, least: float) -> list[str]:
         if all(figures["retained"] is None for figures in tasks.values()):
             found.append(f"no task could measure what {side['name']} loses")
         found += [text for name in tasks if (text := _shortfall(results, side, name, tasks[name], least))]
-        low = {name: share for name, _, _, share in harness_losses(results["before"], side) if share < least}
-        found += [f"{side['name']} keeps {share:.1%} on {name}, under {least:.1%}" for name, share in low.items()]
+        for task in results["before"]["tasks"]:
+            found += _harness_shortfalls(results["before"], side, task, least)
     return found
+
+
+def _harness_shortfalls(before: Record, side: Record, task: str, least: float) -> list[str]:
+    is_own, found, name = task in own_tasks(before), metrics(before, side, task), side["name"]
+    if low := [metric for metric in found if metric.kept < least - 1e-9 and metric.is_loss]:
+        return [f"{name} keeps {metric.kept:.1%} on {metric.name}, under {least:.1%}" for metric in low]
+    if is_own and fits_window(side, task):
+        return [f"your {task} could not measure what {name} loses: every sample fits in the window"]
+    if is_own and not found and before["tasks"][task]["samples"]:
+        return [f"your {task} could not measure what {name} loses: the unpatched model has no score to lose"]
+    return [
+        f"your {metric.name} is inconclusive: {name} keeps {metric.kept:.1%}, but the 95% interval does not rule out "
+        f"under {least:.1%}; give it more samples"
+        for metric in found
+        if is_own and not metric.clearly_keeps(least)
+    ]
 
 
 def _shortfall(results: Results, side: Record, task: str, figures: Record, least: float) -> str | None:
@@ -193,13 +211,18 @@ def _shortfall(results: Results, side: Record, task: str, figures: Record, least
     where = min(shares, key=shares.__getitem__, default="")
     if where and shares[where] < least - 1e-9:
         return f"{side['name']} keeps {shares[where]:.1%} on {task} {where}, under {least:.1%}"
-    if is_own and not cells:
-        cause = "the unpatched model does too badly" if far else "no answer lay beyond the window"
-        return f"your {task} could not measure what {side['name']} loses: {cause}"
-    if is_own and sign(surplus(cells[-1])) <= 0:
-        return (
-            f"your {task} is inconclusive: {side['name']} keeps {cells[-1]['retained']:.1%} at "
-            f"{cells[-1]['length']:,} tokens, but the 95% interval does not rule out under {least:.1%}; "
-            "give more --samples"
+    if not is_own:
+        return None
+    stated = longest(results)
+    if not (there := select(cells, length=stated)):
+        cause = (
+            "the unpatched model does too badly" if select(far, length=stated) else "no answer lay beyond the window"
         )
+        return f"your {task} could not measure what {side['name']} loses: {cause} at {stated:,} tokens"
+    for cell in (there[0], cells[-1]):
+        if sign(surplus(cell)) <= 0:
+            return (
+                f"your {task} is inconclusive: {side['name']} keeps {cell['retained']:.1%} at {cell['length']:,} "
+                f"tokens, but the 95% interval does not rule out under {least:.1%}; give more --samples"
+            )
     return None

@@ -4,7 +4,21 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .results import OWN_SAMPLES, Record, Results, harness_losses, longest, perplexity_change, select, sign, variants
+from .results import (
+    OWN_SAMPLES,
+    Metric,
+    Record,
+    Results,
+    fits_window,
+    harness_losses,
+    longest,
+    metrics,
+    own_tasks,
+    perplexity_change,
+    select,
+    sign,
+    variants,
+)
 
 
 class Cell(NamedTuple):
@@ -39,6 +53,7 @@ def verdict(results: Results) -> list[str]:
         losses = [text for _, text in sorted(_losses(results, side, cells), key=lambda loss: -loss[0])]
         parts = [
             *losses,
+            *_own_doubts(results["before"], side),
             _doubt(cells),
             _price(results, side, cells),
             _shrinking(tasks, index),
@@ -69,10 +84,24 @@ def _losses(results: Results, side: Record, cells: list[Cell]) -> Iterator[tuple
         )
         text += f" Also significant: {', '.join(others)}." * bool(others)
         yield worst.severity[0] / (worst.before["accuracy"]["mean"] or 1), text
-    for name, was, now, kept in harness_losses(results["before"], side):
-        yield 1 - kept, f"{name} worsens from {was['value']:.4g} to {now['value']:.4g}."
+    for metric in harness_losses(results["before"], side):
+        yield 1 - metric.kept, f"{metric.name} worsens {_scores(metric)}."
     if sign(change := perplexity_change(results["before"], side)) > 0:
         yield 1 - math.exp(-change["mean"]), _perplexity(results, side)
+
+
+def _scores(metric: Metric) -> str:
+    return f"from {metric.was['value']:.4g} to {metric.now['value']:.4g}"
+
+
+def _own_doubts(before: Record, side: Record) -> Iterator[str]:
+    """What the user's lm-eval tasks leave open."""
+    for task in own_tasks(before):
+        if not (found := metrics(before, side, task)) and before["tasks"][task]["samples"]:
+            yield f"The unpatched model has no score on {task} that could show a loss."
+        for metric in found:
+            if metric.kept < 1 and not metric.is_loss and not fits_window(side, task):
+                yield f"{metric.name} goes {_scores(metric)}; the samples neither show a loss nor rule one out."
 
 
 def _doubt(cells: list[Cell]) -> str:
@@ -161,10 +190,7 @@ def _caveats(results: Results) -> Iterator[str]:
     if settings.get("weights"):
         yield f"Every model was measured on {settings['weights']} weights."
     for task, values in before["tasks"].items():
-        within = [
-            side for side in variants(results) if side["pattern"] and not side["tasks"][task]["longer_than_window"]
-        ]
-        if values["samples"] and within:
+        if within := [side for side in variants(results) if fits_window(side, task)]:
             which = "" if len(variants(results)) == 1 else f" of {', '.join(side['name'] for side in within)}"
             yield f"Every sample of {task} fits in the window{which}, so it says nothing about the window."
         if cut := values["longer_than_max_length"]:
