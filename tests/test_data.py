@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 
 from hf_swa.commands.recipes import read_recipe
 from hf_swa.data import retrieval, tasks
+from hf_swa.data.cells import decoded
 from hf_swa.data.corpus import Corpus, Document, read_corpus
 from hf_swa.data.files import Data
 from hf_swa.data.layouts import Item
 from hf_swa.data.packing import PackedSamples
-from hf_swa.data.prompts import Frame, encode
+from hf_swa.data.prompts import DATE, Frame, encode, render
 from hf_swa.data.seen import SPAN, Seen
 from hf_swa.data.split import split
 from hf_swa.data.tally import Tally
@@ -135,6 +136,7 @@ def test_folders_from_save_to_disk(tmp_path):
         lambda q, a: {"messages": turns(*([{"type": "text", "text": x} for x in (t[:5], t[5:])] for t in (q, a)))},
         lambda q, a: {"messages": turns(q, a, roles=("User", "ASSISTANT")), "text": None},
         lambda q, a: {"messages": json.dumps(turns(q, a))},
+        lambda q, a: {"messages": turns(q), "completion": a},
     ],
 )
 @pytest.mark.parametrize("save", ["to_json", "to_csv", "to_parquet"])
@@ -145,6 +147,99 @@ def test_each_layout_of_a_conversation_reads_like_messages(layout, save, tmp_pat
     found = read(path, chat=True)
     assert found.digest() == clean.digest() and len(found.train) in (2, 3)
     assert all((a.replies == b.replies).all() for a, b in zip(found.train, clean.train, strict=True))
+
+
+def test_only_a_single_object_without_a_column_wraps_the_rows(tmp_path, capsys):
+    rows = [{"examples": [{"text": "An example."}], "text": text} for text in TEXTS]
+    assert texts(read(write(tmp_path / "a.json", rows))) == sorted(TEXTS)
+    assert "5 rows with other columns, which are not read (first: row 1 of a.json: examples)" in capsys.readouterr().err
+    assert "".join(texts(read(write(tmp_path / "a.json", rows[:1])))).count("example") == 0
+    assert texts(read(write(tmp_path / "a.json", [{"items": [], "data": rows, "test": rows}]))) == sorted(TEXTS)
+    assert "1 list left out: beside the rows under 'data' ('test' in a.json)" in capsys.readouterr().err
+    assert texts(read(write(tmp_path / "a.json", [rows[:2], *rows[2:]]))) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_bare_list_of_messages_on_each_line(name, count, tmp_path):
+    chats = [turns(*pair) for pair in PAIRS[:count]]
+    clean = read(write(tmp_path / "clean.jsonl", [{"messages": chat} for chat in chats]))
+    assert read(write(tmp_path / name, chats)).digest() == clean.digest()
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_an_unquoted_cell_may_begin_with_a_quotation(name, separator, tmp_path):
+    (tmp_path / name).write_text('id|text\n1|"Hi" she said\n2|"Two\nlines"\n3|The end.\n'.replace("|", separator))
+    assert texts(read(tmp_path / name)) == ['"Hi" she said', "The end.", "Two\nlines"]
+
+
+@pytest.mark.parametrize("column", [None, "messages"])
+def test_messages_in_a_csv_from_datasets(column, tmp_path, capsys):
+    calls = [{"function": CALL}, {"function": {"name": "sum", "arguments": {"of": ["x", "y"]}}}]
+    rows = [{"messages": [*turns(*pair, "}\n {'a' ..."), {"role": "assistant", "tool_calls": calls}]} for pair in PAIRS]
+    clean = read(write(tmp_path / "clean.jsonl", rows))
+    datasets.Dataset.from_list([*rows, {"messages": turns(*"ab" * 600)}]).to_csv(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", column=column).digest() == clean.digest()
+    assert "1 row left out: a list of messages that is damaged or cut short (row 5" in capsys.readouterr().err
+
+
+@given(st.lists(st.lists(st.text(), min_size=1, max_size=3), min_size=1, max_size=3))
+def test_any_texts_come_back_from_the_form_that_numpy_prints(lists):
+    outer = np.empty(len(lists), dtype=object)
+    for index, each in enumerate(lists):
+        outer[index] = np.array(each, dtype=object)
+    assert decoded(str(outer)) == lists
+
+
+@pytest.mark.parametrize("column", ["text", "prompt", "completion"])
+def test_damaged_messages_are_never_read_as_text(column, tmp_path):
+    row = {"prompt": "A question", "completion": "A reply", column: json.dumps(turns("a", "b"))[:-3]}
+    with pytest.raises(ValueError, match="damaged or cut short"):
+        read(write(tmp_path / "a.jsonl", [row]))
+
+
+@pytest.mark.parametrize(
+    ("row", "clean"),
+    [
+        ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, {"messages": turns(*"abcd")}),
+        ({"instruction": "a", "context": "b", "input": "c", "output": "d"}, {"messages": turns("a\n\nb\n\nc", "d")}),
+        ({"messages": turns(*"ab"), "functions": [TOOLS[0]["function"]]}, {"messages": turns(*"ab"), "tools": TOOLS}),
+        ({"messages": turns(*"ab"), "prompt": "a", "response": "b"}, {"messages": turns(*"ab")}),
+    ],
+)
+def test_every_part_of_a_row_is_read(row, clean, tmp_path, capsys):
+    assert texts(read(write(tmp_path / "a.jsonl", [row]))) == texts(read(write(tmp_path / "b.jsonl", [clean])))
+    assert "column" not in capsys.readouterr().err
+
+
+def test_a_part_of_a_row_reaches_the_template_or_is_counted(tmp_path, capsys):
+    reply = {"role": "assistant", "content": "Yes.", "thinking": "Let me see.", "mood": "glad"}
+    path = write(tmp_path / "a.jsonl", [{"messages": [*turns("Well?"), reply], "completion": "No."}])
+    read(path)
+    printed = capsys.readouterr().err
+    assert "1 row used without the column 'completion'" in printed and "a.jsonl: mood, reasoning_content)" in printed
+    tokenizer = tiny_tokenizer()
+    for field in ("thinking", "reasoning", "reasoning_content"):
+        tokenizer.chat_template = "{% for m in messages %}{{ m.mood }}{{ m." + field + " }}{{ m.content }}{% endfor %}"
+        assert texts(read(path, tokenizer=tokenizer)) == ["Well?gladLet me see.Yes."]
+        assert "not shown" not in capsys.readouterr().err
+
+
+def test_a_folder_follows_links_and_leaves_out_its_notes(tmp_path, capsys):
+    for folder in (data := tmp_path / "data", other := tmp_path / "other"):
+        folder.mkdir()
+    write(data / "license_plates.jsonl", [{"text": text} for text in TEXTS[:2]])
+    write(other / "more.jsonl", [{"text": text} for text in TEXTS[2:]])
+    for name, target in {"linked": other, "twice": other, "loop": data, "up": tmp_path, "gone.txt": "nothing"}.items():
+        (data / name).symlink_to(target)
+    for name in ("README_zh.md", "README.en.md", "LICENSE-CC-BY.txt", "CHANGELOG.md", "notice_1.txt"):
+        (data / name).write_text(f"The file {name}")
+    assert texts(read(data)) == sorted(TEXTS)
+    printed = capsys.readouterr().err
+    assert all(text in printed for text in ("3 links left out", "(gone.txt)", "5 files left out: about the data"))
+    for path in (data / "license_plates.jsonl", other / "more.jsonl"):
+        path.unlink()
+    assert "".join(texts(read(data))).count("notice_1") == 1 and "4 files left out: about" in capsys.readouterr().err
 
 
 def test_without_a_chat_template_a_prompt_and_its_reply_are_one_text(tmp_path):
@@ -204,6 +299,9 @@ def test_the_tokens_do_not_depend_on_the_date(tmp_path):
     tokenizer = with_template("llama3_2")
     [(ids, _)] = read(write(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}]), tokenizer=tokenizer).train
     assert "Today Date: 01 Jan 2025" in tokenizer.decode(ids)
+    tokenizer.chat_template = "\n{% set form = messages[0].content %}{{ strftime_now(form) + '.' }}"
+    for form in ("%A, %B %-d, %Y", "%F %H:%M:%S", "100%% %%d"):
+        assert render(tokenizer, turns(form)) == f"\n{DATE.strftime(form)}."
 
 
 def test_a_hub_dataset_is_streamed_and_only_as_far_as_needed(monkeypatch, capsys):
@@ -241,7 +339,9 @@ def test_a_hub_dataset_is_streamed_and_only_as_far_as_needed(monkeypatch, capsys
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot read"),
         ("a.csv", b"id,text\n1,an unquoted, comma\n", "more fields"),
         ("a.csv", b"id,text\n1,two, unquoted, commas\n", "fields"),
-        ("a.csv", b'id,text\n1,"a stray quote\n2,and "another" one\n', "cannot read"),
+        ("a.csv", b'id,text\n1,"a stray quote\n2,and "another" one\n', "cannot read line 2 of a.csv"),
+        ("a.tsv", b'Title\nid\ttext\n1\tfine\n2\t"never closed\n', "cannot read line 4 of a.tsv"),
+        ("a.json", b'{"examples": ["a"], "data": ["b"]}', "both 'examples' and 'data'"),
         ("a.csv", b"id,body\n1,words\n", "no header with a column"),
         ("a.csv", b"text,Text\na,b\n", "two columns"),
         ("a.csv", b"messages\nnot a list\n", "neither text nor"),
@@ -385,3 +485,12 @@ def test_a_recipe_that_would_grow_without_bound_is_refused(text, tmp_path):
         read_recipe(tmp_path / "a.yaml")
     (tmp_path / "a.yaml").write_text("window: &w 8\nlengths: [*w, 64]")
     assert read_recipe(tmp_path / "a.yaml") == {"window": 8, "lengths": [8, 64]}
+
+
+def test_a_recipe_keeps_dates_as_text_and_names_a_value_that_it_cannot_read(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("window: 2025-13-45\nanswer: 2025-01-01")
+    assert read_recipe(path) == {"window": "2025-13-45", "answer": "2025-01-01"}
+    for value in ("0x_", "!!bool 2", "!!int ''"):
+        path.write_text(f"window: {value}")
+        with pytest.raises(ValueError, match="not valid YAML"):
+            read_recipe(path)

@@ -18,6 +18,13 @@ FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.p
 _HEADS = ("full", "kv_budget", "full_layers")
 
 
+class _Loader(yaml.SafeLoader):
+    """No option is a date, so what looks like one stays text."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def shipped() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.yaml"))
 
@@ -58,8 +65,10 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         if path.stat().st_size > MOST_BYTES or _size(path.read_bytes()) > MOST_BYTES:
             raise InputError(f"the recipe {name} is over {MOST_BYTES:,} bytes long, with its aliases written out")
-        recipe = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
+        recipe = yaml.load(path.read_bytes(), _Loader)
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError, LookupError) as error:  # the last two for a value such as `0x_` or `!!bool 2`
         raise InputError(f"the recipe {name} is not valid YAML: {error}") from error
     if not isinstance(recipe, dict):
         raise InputError(f"the recipe {name} must be a mapping of keys to values")

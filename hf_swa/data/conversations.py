@@ -1,22 +1,42 @@
 """A conversation as tokens under the model's chat template, and which of them the assistant wrote."""
 
 import copy
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jinja2
 import numpy as np
 
-from .layouts import Item, Message, Unusable, as_json
+from .layouts import LABELS, REASONING, Item, Message, Unusable, as_json
 from .prompts import MARK, chat_ids, is_mistral_common, render
 from .tally import Tally
+
+_MISTRAL_FIELDS = ("role", "content", "tool_calls", REASONING[0], *LABELS)
+
+
+def count_hidden(item: Item, tally: Tally, is_shown: Callable[[str, Any], bool]) -> None:
+    """Count a row whose messages have fields, such as their thinking, that never reach the tokens."""
+    fields = (pair for message in item.messages or [] for pair in message.items())
+    if hidden := {name for name, x in fields if name not in ("role", "content", *LABELS) and not is_shown(name, x)}:
+        where = f"{item.where}: {', '.join(sorted(hidden)[:20])}"
+        tally.note("row", "with fields of a message that are not shown to the model", where)
+
+
+def _reads(template: str, field: str) -> bool:
+    return bool(re.search(rf"""[.'"]{re.escape(field)}\b""", template))
 
 
 def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, and a flag for each. Without `marks_replies`, which takes longer, no flag is set."""
     if is_mistral_common(tokenizer):
+        count_hidden(item, tally, lambda name, _: name in _MISTRAL_FIELDS)
         return _with_mistral_common(item, tokenizer)
     try:
         messages, tools = _with_tools_shown(item, tokenizer, tally)
+        template = tokenizer.get_chat_template(tools=item.tools)
+        names = [name for name in REASONING if _reads(template, name)]  # templates differ in what they call it
+        messages = [m | dict.fromkeys(names, m[REASONING[0]]) if REASONING[0] in m else m for m in messages]
         text = render(tokenizer, messages, tools=tools)
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant" and marks_replies]
         blank = {"role": "assistant", "content": MARK}
@@ -26,6 +46,13 @@ def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> t
         raise Unusable("refused by the chat template", str(error)) from error
     if any(message["content"][-20:].rpartition("think>")[2].strip() not in text for message in messages):
         tally.note("row", "with a message that the chat template does not show", item.where)
+
+    def is_shown(name: str, value: Any) -> bool:
+        if name == REASONING[0]:
+            return value[-20:] in text
+        return name == "tool_calls" or _reads(template, name)
+
+    count_hidden(item, tally, is_shown)
     if marks_replies and not spans:
         tally.note("row", "with no reply to learn from", item.where)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -41,8 +68,9 @@ def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> t
 
 def _with_mistral_common(item: Item, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
     """A reply runs from the end of an instruction or of a tool's results to the next EOS token."""
+    messages = [{key: x for key, x in message.items() if key in _MISTRAL_FIELDS} for message in item.messages or []]
     try:
-        ids = np.array(chat_ids(tokenizer, copy.deepcopy(item.messages or []), item.tools), dtype=np.int32)
+        ids = np.array(chat_ids(tokenizer, copy.deepcopy(messages), item.tools), dtype=np.int32)
     except Exception as error:  # mistral_common's own, and pydantic's
         raise Unusable("refused by the chat template", str(error)) from error
     openers = np.isin(ids, tokenizer.convert_tokens_to_ids(["[/INST]", "[/TOOL_RESULTS]"])).nonzero()[0]
@@ -69,6 +97,7 @@ def _with_tools_shown(item: Item, tokenizer: Any, tally: Tally) -> tuple[list[Me
         )
         messages = [
             {
+                **{key: value for key, value in m.items() if key != "tool_calls"},
                 "role": "user" if m["role"] == "tool" else m["role"],
                 "content": "\n".join(
                     [m["content"], *(as_json(x["function"]) for x in m.get("tool_calls", []))]

@@ -11,7 +11,7 @@ from ..console import say
 from ..errors import InputError
 from . import conversations
 from .files import Data
-from .layouts import COLUMNS, Item, Unusable, item_of
+from .layouts import BESIDE, COLUMNS, Item, Unusable, item_of
 from .prompts import encode, has_chat_format
 from .seen import Seen
 from .split import split
@@ -115,12 +115,20 @@ class _Reading:
         for row in self.data.rows([self.data.column] if self.data.column else COLUMNS, max_characters, self.tally):
             try:
                 if item := item_of(row, self.data.column, self.chat):
+                    self._count_unread(item)
                     yield item
                 else:
                     self.empty += 1
                     self.tally.note("row", "left out: empty", row.where)
             except Unusable as reason:
                 self._leave_out(row.where, reason)
+
+    def _count_unread(self, item: Item) -> None:
+        known = [name for name in item.unread if name.strip().lower() in COLUMNS + BESIDE]
+        for name in known:
+            self.tally.note("row", f"used without the column {name!r}", item.where)
+        if others := [name for name in item.unread if name not in known]:
+            self.tally.note("row", "with other columns, which are not read", f"{item.where}: {', '.join(others[:20])}")
 
     def documents(self, items: Iterable[Item], budget: int) -> list[Document]:
         """Up to `budget` tokens, cutting a text but not a conversation."""
@@ -142,6 +150,9 @@ class _Reading:
             return Document(*conversations.tokenize(item, self.tokenizer, self.chat, self.tally))
         if item.messages and (self.chat or not item.is_pair):
             raise Unusable("chat messages, and this model's tokenizer has no chat template")
+        conversations.count_hidden(item, self.tally, lambda name, _: name == "tool_calls")
+        if item.tools:
+            self.tally.note("row", "used without its tools, since there is no chat template", item.where)
         pieces = (encode(self.tokenizer, item.text[at : at + PIECE], not at) for at in range(0, len(item.text), PIECE))
         return Document(np.fromiter(itertools.islice(itertools.chain.from_iterable(pieces), most), np.int32))
 

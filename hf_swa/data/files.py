@@ -1,6 +1,7 @@
 """Finding the user's data, and going through its rows."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from .tally import Tally
 
 SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 ABOUT = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?|dataset_dict)(\.\w+)?", re.IGNORECASE)
+NOTES = (
+    r"(README|LICEN[CS]E|COPYING|COPYRIGHT|NOTICE|CHANGELOG|CHANGES|CONTRIBUTING|CONTRIBUTORS|AUTHORS|CITATION"
+    r"|CODE_OF_CONDUCT|DATASHEET|DATA(SET)?[-_]?CARD)S?([-_. ].*)?"
+)
 
 
 class Row(NamedTuple):
@@ -28,6 +33,12 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value == [] or (isinstance(value, float) and value != value)
+
+
+def _is_about(path: Path, has_tables: bool) -> bool:
+    """Among text files alone, `notice_12.txt` is a document, so there the name must be in capitals."""
+    is_note = formats.suffix_of(path) not in formats.TABLES and re.fullmatch(NOTES, path.name, re.I * has_tables)
+    return bool(is_note or ABOUT.fullmatch(path.name))
 
 
 class Data(NamedTuple):
@@ -71,20 +82,10 @@ class Data(NamedTuple):
 
     def _listing(self, folder: Path, tally: Tally) -> dict[str, Path]:
         """The files to read, by their names within the folder."""
-        ours = self.exclude and self.exclude.resolve()
-        paths = [
-            path.relative_to(folder)
-            for path in sorted(folder.rglob("*"))
-            if path.is_file() and not (ours and path.resolve().is_relative_to(ours))
-        ]
+        paths = sorted(self._walk(folder, tally))
         saved = {path.parent for path in paths if path.name == formats.SAVED}
         saved = {parent for parent in saved if formats.is_saved_dataset(folder / parent)}
-        paths = [
-            path
-            for path in paths
-            if not any(part.startswith(".") for part in path.parts)
-            and (path.parent not in saved or path.name == formats.SAVED)
-        ]
+        paths = [path for path in paths if path.parent not in saved or path.name == formats.SAVED]
         splits = {path: self._splits_of(path, path.parent in saved) for path in paths}
         has_tables = any(formats.suffix_of(path) in formats.TABLES for path in paths)
         has_split = any(self.split in names for names in splits.values())
@@ -92,7 +93,7 @@ class Data(NamedTuple):
             raise InputError(f"{self.name} has no files of the split {self.split!r}")
         files = {}
         for path in paths:
-            if ABOUT.fullmatch(path.name) and (has_tables or len(path.parts) == 1):
+            if _is_about(path, has_tables) and (has_tables or len(path.parts) == 1):
                 tally.note("file", "left out: about the data", str(path))
             elif formats.suffix_of(path) not in formats.TEXT[1:] + formats.TABLES:
                 tally.note("file", "left out: of another format", str(path))
@@ -101,6 +102,28 @@ class Data(NamedTuple):
             else:
                 files[str(path)] = folder / path
         return files
+
+    def _walk(self, folder: Path, tally: Tally) -> Iterator[Path]:
+        """Links are followed last, so that a folder with two names is read once, under its own."""
+        ours, root = self.exclude and self.exclude.resolve(), folder.resolve()
+        waiting, seen = deque([folder]), set(root.parents)
+        while waiting:
+            if (real := (parent := waiting.popleft()).resolve()) in seen:
+                tally.note("link", "left out: to a folder that is read already", str(parent.relative_to(folder)))
+                continue
+            seen.add(real)
+            for path in sorted(parent.iterdir()):
+                name = path.relative_to(folder)
+                if path.name.startswith("."):
+                    tally.note("folder" if path.is_dir() else "file", "left out: hidden", str(name))
+                elif not (path.is_dir() or path.is_file()):
+                    tally.note("file", "left out: a broken link, or not a regular file", str(name))
+                elif ours and path.resolve().is_relative_to(ours):
+                    continue
+                elif path.is_dir():
+                    (waiting.append if path.is_symlink() else waiting.appendleft)(path)
+                else:
+                    yield name
 
     def _splits_of(self, path: Path, is_saved: bool) -> set[str]:
         """The splits that a file's name or folder gives. `save_to_disk` names a folder after each."""

@@ -3,11 +3,17 @@
 import datetime
 import functools
 import os
-import re
 from typing import Any, NamedTuple
 
 MARK = "\ue000"  # a private-use character, which no template contains and no token joins
 DATE = datetime.datetime(2025, 1, 1)
+_DATE_CODES = {f"%{code}": DATE.strftime(f"%{code}") for code in "aAbBcCdDeFgGhHIjmMprRSTuUVwWxXyYfzZ"}
+_DATE_CODES |= {f"%-{code}": str(int(DATE.strftime(f"%{code}"))) for code in "deHIjmMS"}
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{{ '' if loop.first else '%' }}{{ part"
+    + "".join(f" | replace({code!r}, {text!r})" for code, text in _DATE_CODES.items())
+    + " }}{% endfor %}{% endmacro %}\n"
+)
 
 
 def encode(tokenizer: Any, text: str, opens: bool = False) -> list[int]:
@@ -52,9 +58,12 @@ def _anchor(tokenizer: Any) -> list[int]:
 
 
 def undated_template(tokenizer: Any, tools: list[Any] | None = None) -> str:
-    """Some templates print today's date, and the same command must read the same tokens on any day."""
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda found: repr(DATE.strftime(found[2])), tokenizer.get_chat_template(tools=tools))
+    """Some templates print today's date, and the same command must read the same tokens on any day.
+
+    Transformers lets no function be passed to a template, so a macro takes the place of its `strftime_now`.
+    """
+    template = tokenizer.get_chat_template(tools=tools)
+    return _FIXED_DATE + template if "strftime_now" in template else template
 
 
 def render(tokenizer: Any, messages: list[dict[str, Any]], tools: list[Any] | None = None, **options: Any) -> str:
