@@ -7,19 +7,19 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
 TOKEN = "hf_" + "t" * 34
 
 
 class Repo:
     def __init__(self, private):
-        self.private, self.commits = private, {}
+        self.private, self.commits, self.titles = private, {}, {}
         self.commit({})
 
-    def commit(self, files):
+    def commit(self, files, title=""):
         self.head, self.files = hashlib.sha1(repr((len(self.commits), files)).encode()).hexdigest(), files
-        self.commits[self.head] = files
+        self.commits[self.head], self.titles[self.head] = files, title
 
 
 def put(hub, name, folder=None, **extra):
@@ -27,6 +27,11 @@ def put(hub, name, folder=None, **extra):
     repo = hub.repos.setdefault(name, Repo(False))
     repo.commit({path.name: path.read_bytes() for path in (folder.iterdir() if folder else ())} | extra)
     return repo.head
+
+
+def metadata(name, data):
+    large = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
+    return {"blobId": hashlib.sha1(data).hexdigest(), "lfs": large if name.endswith(".safetensors") else None}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -64,18 +69,20 @@ class Handler(BaseHTTPRequestHandler):
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "header" and line["value"].get("parentCommit", repos[name].head) != repos[name].head:
                 return self.reply({"error": "A commit has happened since"}, 412)
-            if line["key"] == "file":
+            if line["key"] == "header":
+                title = line["value"]["summary"]
+            elif line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
-        repos[name].commit(files)
+        repos[name].commit(files, title)
         return self.reply({"commitUrl": f"{url}/{name}/commit/{repos[name].head}", "commitOid": repos[name].head})
 
     def do_GET(self):
         if self.path == "/api/whoami-v2":
             return self.reply({"name": "me"})
         route = r"(/api/models)?/([^/]+/[^/]+)(?:/(resolve|revision|tree|commits)/([^/]+)/?(.*))?"
-        found = re.fullmatch(route, urlparse(self.path).path)
+        found = re.fullmatch(route, unquote(urlparse(self.path).path))
         if not found or found[2] not in self.server.repos:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         _, name, action, revision, file = found.groups()
@@ -84,10 +91,12 @@ class Handler(BaseHTTPRequestHandler):
         files = repo.commits[commit]
         if action in (None, "revision"):
             siblings = [{"rfilename": each} for each in files]
+            for each in siblings if "blobs=true" in self.path.lower() else ():
+                each |= metadata(each["rfilename"], files[each["rfilename"]])
             return self.reply({"id": name, "sha": commit, "private": repo.private, "siblings": siblings})
         if action == "commits":
-            about = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
-            return self.reply([{"id": each, **about} for each in reversed(repo.commits)])
+            about = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+            return self.reply([{"id": each, "title": repo.titles[each], **about} for each in reversed(repo.commits)])
         oid = {each: hashlib.sha1(data).hexdigest() for each, data in files.items() if each.startswith(file)}
         if action == "tree" and (oid or not file):
             return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": oid[f]} for f in oid])

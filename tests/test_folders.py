@@ -15,6 +15,7 @@ from hf_swa.commands.patch import save_checkpoint
 from hf_swa.evaluation import scoring
 from hf_swa.hub.source import ModelSource
 
+from .models import tiny_tokenizer
 from .test_commands import QUICK, contents, run, untimed, without_pictures  # noqa: F401
 from .test_eval_command import ONE, write_task
 
@@ -72,14 +73,40 @@ def test_results_follow_the_files_behind_include_path(saved_model, text_file, tm
     assert sorted(path.name for path in (tmp_path / "out/earlier").iterdir()) == ["1", "2"]
 
 
+@pytest.mark.parametrize("has_digest", [True, False])
+def test_eval_knows_a_local_base_by_its_content(has_digest, saved_model, text_file, tmp_path):
+    base, out = shutil.copytree(saved_model(), tmp_path / "base"), tmp_path / "out"
+    options = {"out": tmp_path / "eval", "data": text_file, **ONE}
+    assert run("patch", base, out=out, window=16) == 0
+    if not has_digest:
+        (out / ".hf-swa/source.json").unlink()
+    first = hf_swa.evaluate(out, **options)
+    if not has_digest:
+        shutil.copy(tmp_path / "eval/results.json", out)
+    changes = [saved_model(seed=1) / "model.safetensors", *[saved_model(rms_norm_eps=0.1) / "config.json"] * has_digest]
+    for path in changes:
+        shutil.copy(path, base)
+        with pytest.raises(hf_swa.InputError, match="has changed since .* --base"):
+            hf_swa.evaluate(out, **options)
+        shutil.copy(saved_model() / path.name, base)
+    shutil.rmtree(tmp_path / "eval")
+    assert hf_swa.evaluate(out, **options)["before"]["perplexity"] == first["before"]["perplexity"]
+
+
 def test_a_checkpoint_is_never_evaluated_on_text_that_it_has_seen(saved_model, text_file, tmp_path):
     text = text_file.read_text()
     (tmp_path / "trained.txt").write_text(text[len(text) // 2 :])
-    hf_swa.train(saved_model(), out=tmp_path / "a", window=16, steps=1, data=text_file)
+    hf_swa.train(saved_model(), out=tmp_path / "a", window=16, sinks=0, steps=1, data=text_file)
+    hf_swa.export(tmp_path / "a", out=tmp_path / "stock")
+    loaded = hf_swa.load(shutil.copytree(tmp_path / "a", tmp_path / "copy"))
+    (tmp_path / "copy/seen.json").unlink()
+    loaded.save_pretrained(tmp_path / "saved")
+    tiny_tokenizer().save_pretrained(tmp_path / "saved")
     assert run("patch", tmp_path / "a", out=tmp_path / "b", window=20) == 0  # the record goes with the weights
     options = {"data": tmp_path / "trained.txt", **ONE}
     assert hf_swa.evaluate(tmp_path / "b", out=tmp_path / "held-out", data=text_file, **ONE)["after"]["perplexity"]
-    for model, more in ((tmp_path / "b", {}), (saved_model(), {"variants": [tmp_path / "a"]})):
+    made = [(tmp_path / name, {}) for name in ("b", "stock", "saved")]
+    for model, more in (*made, (saved_model(), {"variants": [tmp_path / "a"]})):
         with pytest.raises(ValueError, match="not used in training"):
             hf_swa.evaluate(model, out=tmp_path / "seen", **options | more)
 

@@ -1,5 +1,6 @@
 """Publishing to a stand-in Hub, and loading from it."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -8,12 +9,14 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard, constants
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, CLIPImageProcessorPil
 
 import hf_swa
 from hf_swa.commands import cli
 from hf_swa.evaluation import summary
 from hf_swa.evaluation.results import read_results
+from hf_swa.hub.licence import hub_licence_files, licence_files, licence_of
+from hf_swa.hub.manifest import MANIFEST, MESSAGE
 from hf_swa.hub.safe_results import LOCAL_MODEL, safe_results
 
 from .hub import TOKEN, put
@@ -58,6 +61,7 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
         *("README.md", "chat_template.jinja", "config.json", "configuration_hf_swa.py", "generation_config.json"),
         *("heads.png", "model.safetensors", "needles.png", "perplexity.png", "report.html", "results.json"),
         *("scores.json", "tokenizer.json", "tokenizer_config.json", "LICENSE", "USE_POLICY.md", "pattern.json"),
+        MANIFEST,
     }
     assert not any(str(tmp_path.parent).encode() in data for data in repo.files.values())
     card = ModelCard(repo.files["README.md"].decode())
@@ -174,6 +178,89 @@ def test_what_we_did_not_upload_is_never_replaced(dry_run, hub, saved_model, tmp
     assert {name: repo.head for name, repo in hub.repos.items()} == heads
 
 
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_what_was_added_or_changed_on_the_hub_is_never_lost(has_manifest, hub, tmp_path):
+    pair()[0].save_pretrained(tmp_path / "a", max_shard_size="100KB")
+    (tmp_path / "a/NOTICE").write_text("of the first base")
+    pair(window=7)[0].save_pretrained(tmp_path / "b")
+    (tmp_path / "b/LICENSE").write_text("terms")
+    hf_swa.publish(tmp_path / "a", "me/first")
+    first = dict(hub.repos["me/first"].files)
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in first.items() if name != MANIFEST}
+    assert json.loads(first[MANIFEST]) == {"format_version": 1, "files": hashes}
+    put(hub, "me/swa", **{"COPYING": b"mine"})
+    repo, shard = hub.repos["me/swa"], next(name for name in first if name.endswith(".safetensors"))
+    sent = first if has_manifest else {name: first[name] for name in hashes}
+    repo.commit(uploaded := repo.files | sent, "Squashed" if has_manifest else MESSAGE)
+    for name in (
+        "README.md",
+        "LICENSE",
+        "chat_template.json",
+        "config.json",
+        shard,
+        "model-00001-of-00099.safetensors",
+    ):
+        repo.commit(edited := uploaded | {name: b"mine"})
+        with pytest.raises(hf_swa.InputError, match=rf"did not upload \({name}\)"):
+            hf_swa.publish(tmp_path / "b", "me/swa", public=True)
+        assert repo.files == edited
+    repo.commit(uploaded | {"LICENSE.md": b"mine", "README.md": b"My card"})
+    (tmp_path / "b/README.md").write_bytes(b"My card")
+    upload = hf_swa.publish(tmp_path / "b", "me/swa", public=True)
+    assert set(repo.files) == {*upload.files, "COPYING", "LICENSE.md"} and {"NOTICE", shard} < set(upload.deleted)
+    assert repo.files["README.md"] == b"My card" and hf_swa.get_pattern(hf_swa.load("me/swa")).window == 7
+
+
+def test_what_quantized_weights_were_calibrated_on_is_not_sent(hub, tmp_path):
+    pair()[0].save_pretrained(tmp_path / "a")
+    meta = {"quantizer": ["gptqmodel:5.0.0"], "damp": 0.1}
+    stored = {"bits": 4, "group_size": 32, "format": "gptq_v2", "modules_in_block_to_quantize": [["mlp.up_proj"]]}
+    stored |= {"quant_method": "gptq", "pack_dtype": "int32", "dynamic": {"-:.*down.*": {}}}
+    private = {"dataset": [SECRET], "tokenizer": f"/{SECRET}", "meta": meta | {"offload_to_disk_path": SECRET}}
+    add_fields(tmp_path / "a/config.json", quantization_config=stored | private)
+    assert "quantization_config.dataset" in hf_swa.publish(tmp_path / "a", "me/swa").left_out["config.json"]
+    sent = json.loads(hub.repos["me/swa"].files["config.json"])["quantization_config"]
+    assert not leaks(hub.repos["me/swa"]) and sent == stored | {"meta": meta}
+
+
+def test_a_quantized_upload_computes_the_same(hub, saved_model, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["lm_head", "mlp"])
+    model = AutoModelForCausalLM.from_pretrained(saved_model(), quantization_config=config, device_map="cpu")
+    hf_swa.patch(model, window=5).save_pretrained(tmp_path / "a")
+    assert not hf_swa.publish(tmp_path / "a", "me/swa").left_out
+    close(*(hf_swa.load(path, device_map="cpu")(IDS).logits for path in ("me/swa", tmp_path / "a")))
+
+
+def test_a_processor_is_sent_without_notes(hub, tmp_path):
+    pair()[0].save_pretrained(folder := tmp_path / "a")
+    images = CLIPImageProcessorPil(size={"shortest_edge": 9}, crop_size=7, image_mean=[0.1, 0.2, 0.3])
+    images.save_pretrained(folder)
+    clean, notes = (
+        json.loads(images.to_json_string()),
+        {"note": {SECRET: 1}, "_name_or_path": SECRET, "hf_token": SECRET},
+    )
+    add_fields(folder / "preprocessor_config.json", **notes)
+    own = {"processor_class": "LlavaProcessor", "image_token": "<image>", "vision_feature_select_strategy": "full"}
+    (folder / "processor_config.json").write_text(json.dumps(own | notes | {"image_processor": clean | notes}))
+    hf_swa.publish(folder, "me/swa")
+    assert not leaks(repo := hub.repos["me/swa"]) and json.loads(repo.files["preprocessor_config.json"]) == clean
+    assert json.loads(repo.files["processor_config.json"]) == own | {"image_processor": clean}
+    assert CLIPImageProcessorPil.from_pretrained("me/swa").to_dict() == images.to_dict()
+
+
+def test_licences_are_found_by_name_and_by_the_cards_link(hub, tmp_path):
+    licences = {"LICENSE-LLAMA", "LICENSE-APACHE-2.0.txt", "LICENSE_GEMMA.md", "license-llama3.1.txt", "LICENSE.MIT"}
+    licences |= {"Tongyi Qianwen LICENSE AGREEMENT", "THIRD_PARTY_NOTICES.md", "Notice.txt", "our-rules.pdf"}
+    others = {"license_key.txt", "LICENSE_KEY", "license_plates.txt", "LICENSES.csv", "LICENSE.py", "rules.pdf"}
+    for name in licences | others:
+        (tmp_path / name).write_text("terms")
+    (tmp_path / "README.md").write_text("---\nlicense: other\nlicense_link: ./our-rules.pdf\n---\n")
+    put(hub, "them/base", tmp_path)
+    assert set(licence_files(tmp_path)) == set(hub_licence_files("them/base", None, ())) == licences
+    assert licence_of(str(tmp_path)) == {"license": "other", "license_link": "our-rules.pdf"}
+
+
 def test_a_stock_checkpoint_replaces_its_own_upload(hub, saved_model):
     for seed in (0, 1):
         hf_swa.publish(saved_model(seed=seed), "me/stock")
@@ -223,12 +310,14 @@ def test_revisions_shards_and_visibility(hub, tmp_path):
         close(load("me/swa", revision=revision)(IDS).logits, first(IDS).logits)
 
 
-def test_stock_pushes_keep_the_pattern(hub, tmp_path):
-    model = pair()[0].cpu()
+def test_stock_pushes_keep_the_pattern_and_send_no_record_of_trained_text(hub, tmp_path):
+    pair()[0].save_pretrained(tmp_path / "trained")
+    (tmp_path / "trained/seen.json").write_text(SECRET)
+    model = hf_swa.load(tmp_path / "trained")
     model.push_to_hub("me/pushed")
     model.save_pretrained(tmp_path / "saved", push_to_hub=True)
     for name in ("me/pushed", "me/saved"):
-        assert "configuration_hf_swa.py" in hub.repos[name].files
+        assert "configuration_hf_swa.py" in hub.repos[name].files and not leaks(hub.repos[name])
         close(hf_swa.load(name)(IDS).logits, model(IDS).logits)
 
 

@@ -20,8 +20,9 @@ from ..evaluation.reading import Reader
 from ..evaluation.report import PICTURES
 from ..evaluation.results import Results, read_results, summarize
 from ..evaluation.summary import as_text
+from ..hf import fingerprint
 from ..hf.config import BASE_KEY
-from ..hf.files import weights_digest
+from ..hf.files import read_json, stored_weights, weights_digest
 from ..hf.patching import patch
 from ..hub.licence import licence_of
 from ..hub.source import ModelSource
@@ -33,7 +34,7 @@ from ..spec.pattern import Pattern
 from .calibrate import choose_pattern
 from .eval_spec import CHANGE_OWN_TEXT, HARNESS_OPTIONS, EvalSpec
 from .job import Job
-from .output import Location, as_json, read_record, written
+from .output import WORK, Location, as_json, read_record, written
 from .patterns import Variant
 from .report import check_quality, write_report
 
@@ -74,9 +75,25 @@ def _recorded_base(source: ModelSource) -> ModelSource:
         made_by = record.job
         if Path(made_by["model"]).is_absolute() and not Path(made_by["model"]).exists():
             raise InputError(f"the model to compare with is not at {made_by['model']}; say where it is with --base")
-        return ModelSource(made_by["model"], made_by["model_version"])
+        base = ModelSource(made_by["model"], made_by["model_version"])
+        if not (base.on_hub or _is_unchanged(base, Path(source.path), made_by["model_version"])):
+            raise InputError(
+                f"{base.path} has changed since {source.name} was made from it; say what to compare with in --base"
+            )
+        return base
     origin = getattr(source.config, BASE_KEY, None)
     return ModelSource(origin["name"], origin["revision"]) if origin else source
+
+
+def _is_unchanged(base: ModelSource, made: Path, stamp: str) -> bool:
+    """By its content. Without a record of that, by the dates of its files or the weights that were measured."""
+    folder = base.folder()
+    if (path := made / WORK / "source.json").is_file():
+        return read_json(path) == fingerprint.content(folder)
+    if base.fingerprint() == stamp:
+        return True
+    measured = (made / "results.json").is_file() and read_results(made)["before"].get("weights")
+    return bool(stored_weights(folder)) and measured == weights_digest(folder)
 
 
 def set_aside_stale_results(job: Job) -> None:

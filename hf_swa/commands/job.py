@@ -24,6 +24,7 @@ from ..data.questions import read_cases
 from ..data.sampling import corpus_size, sample_corpus
 from ..data.seen import Seen
 from ..errors import InputError, UnsupportedError
+from ..hf.files import SEEN
 from ..hub.source import ModelSource
 from ..planning import machine
 from ..planning.effort import EFFORTS, Effort
@@ -38,8 +39,6 @@ from . import format_1
 from .options import EVALUATING, ONLY_EVALUATION, ONLY_MEANS, TRAINING, Options
 from .output import Location, OutputFolder, Record
 from .patterns import asks_for_pattern, check_saves, read_variant, requested_pattern
-
-SEEN = "seen.json"
 
 
 class Stage(Protocol):

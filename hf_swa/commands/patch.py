@@ -7,11 +7,13 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ..errors import InputError
+from ..hf import fingerprint
+from ..hf.files import SEEN
 from ..hf.patching import patch
 from ..hf.saving import staged
 from ..spec.pattern import Pattern
 from .calibrate import choose_pattern
-from .job import SEEN, Job
+from .job import Job
 from .output import Location, as_json, written
 
 
@@ -27,6 +29,8 @@ def save_checkpoint(job: Job, pattern: Pattern, adapter: Path | None = None) -> 
             model = merge(add_adapter(model, job.options.lora_rank, job.options.lora_targets), adapter)
         patch(model, pattern)
         output.claim()
+        if not job.source.on_hub:  # for `eval`, which compares with it
+            output.stage("source", lambda: fingerprint.content(job.source.folder()))
         with staged(output.path) as staging:
             # Published generation configs often break rules that Transformers checks only when saving.
             generation, model.generation_config = model.generation_config, GenerationConfig()

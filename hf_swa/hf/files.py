@@ -11,6 +11,8 @@ from ..errors import InputError
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 MODEL_TYPE = "needs_import_hf_swa"  # in a patched checkpoint's config
 CARD, TEMPLATES = "README.md", "additional_chat_templates"
+LEGACY_TEMPLATE = "chat_template.json"  # a processor prefers it to chat_template.jinja
+SEEN = "seen.json"  # hashes of the text that the weights have learnt from
 POINTER = "transformers_weights"  # a config key that names the weights file, or their index
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "tekken.json"),
@@ -18,9 +20,16 @@ TOKENIZER_FILES = (
 )
 is_weight_file = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json").fullmatch
 is_template_file = re.compile(rf"{TEMPLATES}/[^/]+\.jinja").fullmatch
+_TERMS = r"(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|EULA|USE[ _-]POLICY|TERMS[ _-]OF[ _-](USE|SERVICE))"
+_OF_WHAT = (
+    r"(model|weights|code|acceptable|prohibited|third|party|community|research|agreement|v?\d+"
+    r"|(apache|mit|bsd|[al]?gpl|cc|by|nc|sa|(open)?rail|llama|gemma|qwen|mistral|deepseek|falcon|nvidia|phi)\d*)"
+)
+DOCUMENT = r"(?i:\.(txt|md|rst|pdf|html))?"
+# In capitals the word may have any others beside it. Otherwise only those above: license_plates.txt is someone's data.
 is_licence_file = re.compile(
-    r"(?i)((model[_-])?licen[cs]e([_-](model|weights|code|apache|mit))?|notice|copying|(acceptable_)?use_policy)"
-    r"(\.(txt|md|rst|pdf))?"
+    rf"(?!(?i:.*(key|token(?!iz)|secret)))(([^\W_]+[ _.-])*{_TERMS}([ _-][^\W_]+|\.[A-Z\d]+)*"
+    rf"|(?i:({_OF_WHAT}[ _.-])*{_TERMS}([ _.-]{_OF_WHAT})*)){DOCUMENT}"
 ).fullmatch
 
 

@@ -18,10 +18,11 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .files import stored_weights
+from .files import CONFIG, read_json, stored_weights
 
 VALUES, LAYERS = 1024, 6  # a sample has the first values of each kind of weight, in this many layers
 TIMEOUT = 10
+STAMPS = ("transformers_version", "_name_or_path")
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 Stored = Mapping[str, Callable[[], Tensor]]  # for each unquantized weight, a way to read at least its first values
 _has_no_effect = re.compile(r"use_cache|initializer_range|.*(token_id|drop).*").fullmatch
@@ -93,6 +94,16 @@ def digest(folder: Path) -> str:
     with ThreadPoolExecutor(4) as pool:
         sums = dict(zip(tensors, pool.map(_checksum, tensors.values()), strict=True))
     return hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:32]
+
+
+def content(folder: Path) -> dict[str, str]:
+    """Digests of what a model in a folder computes with. Copying, touching or resharding it changes neither."""
+    fields = read_json(folder / CONFIG).items()
+    config = {key: value for key, value in fields if not (_has_no_effect(key) or key in STAMPS)}
+    return {
+        "weights": digest(folder),
+        "config": hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest(),
+    }
 
 
 def on_hub(repo: str, commit: str, names: list[str], token: str | bool | None) -> Stored:

@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, constants
 
 from ..errors import InputError
 from . import fingerprint
-from .files import CONFIG, is_weight_file, read_json
+from .files import CONFIG, SEEN, is_weight_file, read_json
 
 COMMITS = 20  # how far back a repository's history is searched
 LARGEST_CONFIG = 2**22
@@ -34,6 +34,7 @@ def origin_of(model: Any) -> Origin | None:
         "revision": None if is_local else getattr(model.config, "_commit_hash", None),
         "samples": fingerprint.sample(model),
         "settings": fingerprint.settings(vars(model.config)),
+        "seen": Path(name, SEEN).read_bytes() if Path(name, SEEN).is_file() else None,
     }
 
 

@@ -130,6 +130,7 @@ def _wrap_methods(whole: nn.Module, models: list[Any], spec: ModelSpec) -> None:
         overrides.install(each, "set_attn_implementation", hooks.refuse_attention_change)
         overrides.install(each, "state_dict", adapters.state_dict)
         overrides.install(each, "save_pretrained", saving.save_pretrained)
+        overrides.install(each, "push_to_hub", saving.push_to_hub)
         overrides.install(each, "_replicate_for_data_parallel", overrides.replicate)
     if top is not base:
         overrides.install(top, "forward", head_forward)

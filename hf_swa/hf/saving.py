@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from ..errors import InputError
 from ..runtime.attachment import attachment_of
 from .bars import no_bars_in_a_log
 from .config import BASE_KEY
-from .files import CONFIG, INDEX, POINTER, WEIGHTS, is_weight_file, read_json
+from .files import CONFIG, INDEX, POINTER, SEEN, WEIGHTS, is_weight_file, read_json
 from .origin import commit_of, origin_of
 
 STAGING = ".hf-swa-saving-"
 BRIDGE = "hf-swa-saving-"  # not hidden: the checkpoint may depend on these, and `cp folder/*` must take them
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FOR_THE_HUB = ("commit_message", "create_pr", "private", "token")
+_is_pushing = ContextVar("is_pushing", default=False)
 
 
 def save_pretrained(
@@ -42,12 +44,23 @@ def save_pretrained(
     with staged(folder) as staging, _own_names(model), no_bars_in_a_log():
         original(staging, *args, **kwargs)
         written = [path.name for path in staging.glob("*")]  # of several processes, only one writes
+        if origin and origin["seen"] and CONFIG in written and not _is_pushing.get():
+            (staging / SEEN).write_bytes(origin["seen"])
     if origin and origin["folder"] and CONFIG in written and Path(origin["folder"]).resolve() == folder.resolve():
         origin.pop("record", None)
         origin |= origin_of(model) or {}  # later adapters belong to what is there now
     if push and written:
         model.push_to_hub(repo, **{name: kwargs[name] for name in _FOR_THE_HUB if name in kwargs})
     return None
+
+
+def push_to_hub(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Transformers uploads all that a save writes, and the record of trained text is private."""
+    before = _is_pushing.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _is_pushing.reset(before)
 
 
 @contextlib.contextmanager

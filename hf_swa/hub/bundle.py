@@ -1,4 +1,4 @@
-"""The files of an upload. Weights, vocabularies, templates, processors and licences go as they are; the rest is new."""
+"""The files of an upload. Weights, vocabularies, templates and licences go as they are; the rest is new."""
 
 import json
 import os
@@ -19,10 +19,8 @@ from ..spec.budget import Scores
 from ..spec.pattern import Pattern
 from .card import PLACEHOLDER, model_card, read_card
 from .licence import hub_licence_files, licence_files, licence_of
-from .repository import MARK
-from .safe_configs import FIELDS, safe_config
+from .safe_configs import FIELDS, left_out, safe_config
 from .safe_results import safe_results
-from .source import PROCESSOR_FILES
 
 NOT_ON_HUB = "this adapter's base model is not on the Hub; publish the merged checkpoint instead"
 
@@ -42,9 +40,7 @@ class Bundle:
         self.pattern: Pattern | None
         weights = self._read_adapter() if self.is_adapter else self._read_checkpoint()
         templates = [f"{TEMPLATES}/{path.name}" for path in (folder / TEMPLATES).glob("*.jinja")]
-        names = [
-            name for name in (*weights, *TOKENIZER_FILES, *PROCESSOR_FILES, *templates) if (folder / name).is_file()
-        ]
+        names = [name for name in (*weights, *TOKENIZER_FILES, *templates) if (folder / name).is_file()]
         self.files: dict[str, Path | bytes] = {**{name: folder / name for name in names}, **licence_files(folder)}
         self._add_configs()
         self.results = self._add_results(evaluated)
@@ -74,17 +70,15 @@ class Bundle:
         return [adapters.WEIGHTS_FILE]
 
     def _add_configs(self) -> None:
-        own, other = (adapters.CONFIG_FILE, CONFIG) if self.is_adapter else (CONFIG, adapters.CONFIG_FILE)
+        other = CONFIG if self.is_adapter else adapters.CONFIG_FILE
         for name in FIELDS:
             if name == other or not (self.folder / name).is_file():
                 continue
             data = read_json(self.folder / name)
             safe = safe_config(name, data)
-            if left_out := sorted(set(data) - set(safe)):
-                self.left_out[name] = left_out
-            if name == own and not self.pattern:
-                safe[MARK] = 1
-            elif name == CONFIG:
+            if fields := left_out(data, safe):
+                self.left_out[name] = fields
+            if name == CONFIG and self.pattern:
                 safe["auto_map"], self.files[STUB_FILE] = AUTO_MAP, STUB.encode()
             self.files[name] = self.folder / name if safe == data else _as_json(safe)
 

@@ -16,7 +16,7 @@ from transformers import LlamaConfig, MinistralConfig, MistralConfig
 from ..errors import InputError, UnsupportedError
 from ..evaluation.reading import Reader
 from ..hf.config import without_pattern
-from ..hf.files import CONFIG, weight_files
+from ..hf.files import CONFIG, SEEN, weight_files
 from ..hf.patching import patch
 from ..hf.saving import staged
 from ..models.inspection import find_spec
@@ -40,7 +40,7 @@ def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device
         raise InputError(f"{folder} already holds other files; choose a new or empty folder")
     config, where = stock_config(source, source.pattern), machine.Processes(device).device
     files = Path(snapshot_download(source.path, revision=source.revision) if source.on_hub else source.path)
-    names = weight_files(files) + [name for name in ("generation_config.json",) if (files / name).exists()]
+    names = weight_files(files) + [name for name in ("generation_config.json", SEEN) if (files / name).exists()]
     is_new = not folder.exists()
     try:
         with staged(folder) as staging:

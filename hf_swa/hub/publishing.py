@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..hf.files import CARD
 from ..spec.sizes import size
 from .bundle import Bundle
+from .manifest import MANIFEST, MESSAGE, hashes_of, manifest
 from .repository import Changes, changes_to
 
 UNREACHABLE = (httpx.TransportError, OfflineModeIsEnabled)
@@ -67,7 +68,7 @@ def publish(
     except UNREACHABLE as error:
         if not dry_run:
             raise ConnectionError(f"cannot reach the Hub: {error}") from error
-        bundle.add_licence_and_card(repo, is_online=False)
+        _complete(bundle, repo, is_online=False)
         return Upload(repo, None, _sizes(bundle), [], [], bundle.left_out, None)
     except (HfHubHTTPError, LocalTokenNotFoundError) as error:
         if isinstance(error, HfHubHTTPError) and error.response.status_code not in (401, 403):
@@ -78,9 +79,17 @@ def publish(
 
 def _prepare(api: HfApi, bundle: Bundle, repo: str, public: bool) -> Changes:
     repo = repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
-    bundle.add_licence_and_card(repo, is_online=True)
+    hashes = _complete(bundle, repo, is_online=True)
     base = bundle.base["name"] if bundle.base and bundle.is_adapter else None
-    return changes_to(api, repo, bundle.files, public, base)
+    return changes_to(api, repo, hashes, public, base)
+
+
+def _complete(bundle: Bundle, repo: str, is_online: bool) -> dict[str, str]:
+    """Returns the hash of each file."""
+    bundle.add_licence_and_card(repo, is_online)
+    hashes = hashes_of({name: data for name, data in bundle.files.items() if name != MANIFEST})
+    bundle.files[MANIFEST] = manifest(hashes)
+    return hashes
 
 
 def _sizes(bundle: Bundle) -> dict[str, int]:
@@ -96,7 +105,7 @@ def _commit(api: HfApi, files: dict[str, Path | bytes], changes: Changes, public
         commit = api.create_commit(
             changes.repo,
             [*operations, *map(CommitOperationDelete, changes.deleted)],
-            commit_message="Upload with hf_swa",
+            commit_message=MESSAGE,
             parent_commit=changes.parent,
         )
     except ValueError as error:
