@@ -17,6 +17,7 @@ class Loader:
 
     def __init__(self, stock: Any, patch: Callable[..., Any]) -> None:
         self.stock, self.patch = stock, patch
+        self.__name__ = stock.__name__  # `pipeline` reads it
 
     def from_pretrained(self, path: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         options = kwargs | {"config": self._config(config), "use_safetensors": True, "output_loading_info": True}
