@@ -173,6 +173,7 @@ def test_lm_eval_tasks_run_before_and_after(saved_model, text_file, tmp_path, ca
         (0, 0),
         (3, 3),
     ]
+    assert [task["own"] for task in after.values()] == [True] * 3
     long, short = ([side[name]["metrics"]["perplexity"] for side in (before, after)] for name in ("long", "short"))
     assert short[0]["value"] == pytest.approx(short[1]["value"], rel=1e-4) and short[0]["stderr"] > 0
     assert long[0]["value"] != pytest.approx(long[1]["value"], rel=1e-3)

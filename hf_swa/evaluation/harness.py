@@ -49,7 +49,8 @@ class Harness:
             options = {"include_path": include_path, "metadata": {"tokenizer": folder, **metadata}}
             # Indexing lm-eval's own tasks takes seconds, so do without them if the user's folder has every name.
             self.manager = TaskManager(include_defaults=False, **options)
-            if not set(names) <= set(self.manager.all_tasks):
+            self.own = set(self.manager.all_tasks)
+            if not set(names) <= self.own:
                 self.manager = TaskManager(**options)
             if unknown := [name for name in names if name not in self.manager.all_tasks]:
                 raise InputError(
@@ -131,6 +132,7 @@ class Harness:
             }.values()
             results[task] = {
                 "metrics": _metrics(values, output["higher_is_better"].get(task) or {}),
+                "own": name in self.own,
                 "samples": len(lengths),
                 "longer_than_window": sum(
                     min(given, max_length - reserved) > unaffected for given, reserved in lengths
