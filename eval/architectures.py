@@ -1,6 +1,6 @@
 """Inspect every causal architecture of the installed Transformers, and write the lists in docs/models.md.
 
-tests/test_sweep.py compares each one that is accepted with a reference.
+tests/models/test_sweep.py compares each one that is accepted with a reference.
 """
 
 import contextlib

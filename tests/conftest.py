@@ -51,7 +51,7 @@ def no_grad():
 @pytest.fixture(scope="session")
 def saved_model(tmp_path_factory):
     """The folder of a tiny chat model of a family, with its tokenizer."""
-    from .models import save_tiny
+    from .tiny import save_tiny
 
     return functools.cache(
         lambda family="llama", **options: save_tiny(tmp_path_factory.mktemp(family), family, **options)
@@ -79,7 +79,7 @@ def hub(monkeypatch, tmp_path):
     """A stand-in Hub that this process is logged in to, with an empty download cache."""
     from huggingface_hub import constants, hf_api
 
-    from .hub import TOKEN, serve
+    from .hub_stand_in import TOKEN, serve
 
     with serve() as server:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)

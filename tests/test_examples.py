@@ -11,7 +11,7 @@ import pytest
 import hf_swa
 from hf_swa.planning.effort import EFFORTS, Effort
 
-from .test_eval_command import write_task
+from .commands.test_eval_command import write_task
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The memory and the arithmetic that each kind of work takes, from a model's config alone.
 
 The figures for one token count the tensors that Transformers' layers, PEFT and our attention hold at once, rounded
-up. `tests/test_memory.py` holds them against measured peaks.
+up. `tests/planning/test_memory.py` holds them against measured peaks.
 """
 
 import copy
