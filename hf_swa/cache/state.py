@@ -49,6 +49,10 @@ class BatchState(NamedTuple):
     def sinks(self) -> int:
         return self.sink_positions.shape[1] - 1
 
+    def but(self, **changes: Tensor) -> "BatchState":
+        """`_replace`, whose result torch 2.11 cannot hand out of a compiled call."""
+        return BatchState(*[changes.get(name, value) for name, value in zip(BatchState._fields, self, strict=True)])
+
     def overwrite(self, other: "BatchState") -> None:
         """In place, for a graph that has captured these tensors."""
         for held, new in zip(self, other, strict=True):
@@ -59,12 +63,10 @@ class BatchState(NamedTuple):
         """With space for the padding of this many columns, and for this many pins."""
         state = self
         if padding > self.padding.shape[1]:
-            state = state._replace(padding=F.pad(self.padding, (0, padding - self.padding.shape[1])))
+            state = state.but(padding=F.pad(self.padding, (0, padding - self.padding.shape[1])))
         if pins > self.pins.shape[1]:
             more = 0, pins - self.pins.shape[1]
-            state = state._replace(
-                pins=F.pad(self.pins, more, value=NO_PIN), pin_positions=F.pad(self.pin_positions, more)
-            )
+            state = state.but(pins=F.pad(self.pins, more, value=NO_PIN), pin_positions=F.pad(self.pin_positions, more))
         return state
 
     def advance(
@@ -75,7 +77,7 @@ class BatchState(NamedTuple):
         if real is not None:
             index = real.cumsum(1) + (index - 1)
             at = self.columns + torch.arange(columns, device=index.device)
-            state = state._replace(padding=self.padding.scatter(1, at, ~real))
+            state = state.but(padding=self.padding.scatter(1, at, ~real))
         elif columns > 1:
             index = index + torch.arange(columns, device=index.device)
         kept = index
@@ -85,7 +87,7 @@ class BatchState(NamedTuple):
             index, is_earlier = index - origin, origin < origin[:, -1:]
             kept, is_new = index.masked_fill(is_earlier, NOWHERE), origin[:, -1:] > 0
             first = torch.where(is_new, self.columns + is_earlier.sum(1, keepdim=True), self.first_column)
-            state = state._forgetting(is_new)._replace(first_column=first)
+            state = state._forgetting(is_new).but(first_column=first)
         counts = (index[:, -1:] if columns > 1 else index) + 1
         if positions is None:
             positions = index if real is None else index * real
@@ -93,16 +95,14 @@ class BatchState(NamedTuple):
             index, kept = index.masked_fill(~real, NOWHERE), kept.masked_fill(~real, NOWHERE)
         if self.text.shape[1]:
             known = torch.full_like(kept, -1) if ids is None else torch.where(positions == index, ids, -1)
-            state = state._replace(text=_noted(self.text, kept, known))
+            state = state.but(text=_noted(self.text, kept, known))
         sink_positions = _noted(self.sink_positions, kept, positions)
-        state = state._replace(counts=counts, columns=self.columns + columns, sink_positions=sink_positions)
+        state = state.but(counts=counts, columns=self.columns + columns, sink_positions=sink_positions)
         return Placement(index, positions, kept), state
 
     def _forgetting(self, rows: Tensor) -> "BatchState":
         pins = self.pins.masked_fill(rows, NO_PIN) if self.pins.shape[1] else self.pins
-        return self._replace(
-            floor=self.floor.masked_fill(rows, 0), dropped=self.dropped.masked_fill(rows, 0), pins=pins
-        )
+        return self.but(floor=self.floor.masked_fill(rows, 0), dropped=self.dropped.masked_fill(rows, 0), pins=pins)
 
     def pins_by_document(self, before: "BatchState", placement: Placement, pinned: Tensor) -> tuple[Tensor, Tensor]:
         """Of the tokens that led from `before` to here: which are pins, and how many their document then has."""
@@ -115,7 +115,7 @@ class BatchState(NamedTuple):
         order = torch.where(pinned & (placement.kept >= 0), total - 1, NOWHERE)
         pins = _noted(F.pad(self.pins, (0, 1)), order, placement.indices)[:, :-1]
         positions = _noted(F.pad(self.pin_positions, (0, 1)), order, placement.positions)[:, :-1]
-        return placement._replace(pinned=pinned, pin_order=order), self._replace(pins=pins, pin_positions=positions)
+        return placement._replace(pinned=pinned, pin_order=order), self.but(pins=pins, pin_positions=positions)
 
     def real(self, columns: int) -> Tensor:
         """Of the first columns, which must have been seen."""
@@ -146,7 +146,7 @@ class BatchState(NamedTuple):
 
     def settled(self, limit: int, room: int) -> "BatchState":
         """With the floor of a cache that holds `limit` tokens, `room` of them beyond the window."""
-        return self._replace(floor=torch.maximum(self.floor, (self.counts - room - 1) * (self.counts > limit)))
+        return self.but(floor=torch.maximum(self.floor, (self.counts - room - 1) * (self.counts > limit)))
 
     def rewound(self, stop: Tensor, columns: int, may_read: bool) -> "BatchState":
         """With the tokens from column `stop` on, of the `columns` seen, turned into padding."""
@@ -164,8 +164,8 @@ class BatchState(NamedTuple):
             "without it"
         )
         require((counts == 0) | (counts >= self.floor), may_read, RollbackError, message)
-        state = self._replace(pins=self.pins.masked_fill(self.pins >= counts, NO_PIN))._forgetting(counts == 0)
-        return state._replace(counts=counts, first_column=self.first_column * (counts > 0), padding=padding | gone)
+        state = self.but(pins=self.pins.masked_fill(self.pins >= counts, NO_PIN))._forgetting(counts == 0)
+        return state.but(counts=counts, first_column=self.first_column * (counts > 0), padding=padding | gone)
 
 
 def _noted(table: Tensor, index: Tensor, values: Tensor) -> Tensor:

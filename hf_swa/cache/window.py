@@ -69,7 +69,7 @@ class WindowCache(Cache):
             return
         self._begin()
         empty = BatchState.empty(self.batch_size, self.state.sinks, 0, self.state.counts.device)
-        self.commit(empty.widened(self.static_length, self.capacity.pins)._replace(text=self.state.text))
+        self.commit(empty.widened(self.static_length, self.capacity.pins).but(text=self.state.text))
         for store in self.stores.each():
             store.make_writable(store.entries)
             store.entries.zero_()
@@ -235,7 +235,7 @@ class WindowCache(Cache):
         padding = self.state.padding & (torch.arange(self.state.padding.shape[1], device=stop.device) < stop)
         if self.static_length is None:
             padding = padding[:, : int(padding.any(0).nonzero()[-1]) + 1 if padding.any() else 0].clone()
-        self.commit(self.state._replace(columns=stop, padding=padding))
+        self.commit(self.state.but(columns=stop, padding=padding))
         fewest, most = map(int, self.state.counts.aminmax())
         self.extent = Extent(columns, most, self.extent.position, fewest)
 

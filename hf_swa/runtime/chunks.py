@@ -66,6 +66,6 @@ class ChunkedCall(Call):
                 at, start = (batch, columns[:, first:stop]), torch.full_like(state.counts, span.start + first)
                 piece = Placement(*(None if x is None else x[at] for x in placement))  # type: ignore[arg-type]
                 goes_on = self._continuation(cache, rows, span.start + first, start + (stop - first))
-                plan = SpanPlan(self.model, piece, state._replace(counts=start), goes_on, depth)
+                plan = SpanPlan(self.model, piece, state.but(counts=start), goes_on, depth)
                 with contextlib.suppress(DeepEnough):
                     self.forward(**self._arguments(plan, {name: x[at] for name, x in head.inputs.items()}, piece))

@@ -86,7 +86,5 @@ class Restart:
         """What the cache now holds, in the caller's columns. A row that began anew cannot go back."""
         first = torch.where(state.first_column == self.before.first_column, state.first_column, self.after.columns - 1)
         dropped = state.dropped.new_tensor(self.dropped)[:, None]
-        state = state._replace(
-            columns=self.after.columns, padding=self.after.padding, first_column=first, dropped=dropped
-        )
+        state = state.but(columns=self.after.columns, padding=self.after.padding, first_column=first, dropped=dropped)
         return state, Extent(self.columns, extent.tokens, extent.tokens - 1)

@@ -18,6 +18,12 @@ from .generation import Generation
 from .tokens import PromptPins, Tokens, read_mask, take_tokens
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked in a trace, torch 2.11 would say yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _recomputes_layers(base: Any) -> bool:
     return any(getattr(module, name, None) is True for module in base.modules() for name in CHECKPOINTING_NAMES)
 
@@ -67,7 +73,7 @@ class Request:
     def _take_cache(self, given: Any) -> WindowCache | None:
         if self.attachment.spec.is_encoder:
             return None
-        if torch.compiler.is_exporting() or "_is_replica" in self.base.__dict__:
+        if _is_exporting() or "_is_replica" in self.base.__dict__:
             if given is not None or self.kwargs.get("use_cache"):
                 raise UnsupportedError("a patched model has no cache under torch.export or DataParallel")
             return None
