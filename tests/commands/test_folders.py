@@ -150,3 +150,15 @@ def test_a_folder_of_format_1_resumes_with_the_work_that_it_chose(name, saved_mo
         (tmp_path / "other.txt").write_text(text_file.read_text() + " more")
         with pytest.raises(ValueError, match="different data"):
             hf_swa.convert(model.path, **options | {"data": tmp_path / "other.txt"})
+
+
+def test_a_folder_of_format_2_resumes_from_its_stored_scores(saved_model, tmp_path):
+    """The files in tests/format_2/folder are never regenerated."""
+    model = ModelSource(saved_model(max_position_embeddings=128))
+    work = shutil.copytree(Path(__file__).parents[1] / "format_2/folder", tmp_path / ".hf-swa")
+    record = json.loads((work / "job.json").read_text())
+    record["job"] |= {"model": model.path, "model_version": model.fingerprint()}
+    (work / "job.json").write_text(json.dumps(record))
+    assert run("calibrate", model.path, out=tmp_path, window=16, effort="low", calibration_steps=2) == 0
+    assert hf_swa.Pattern.read(tmp_path / "pattern.json") == hf_swa.Pattern(16, 4, {0: [0, 1, 2]})
+    assert not (work / "samples.json").exists()
