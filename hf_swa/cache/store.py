@@ -41,7 +41,7 @@ class Store:
         like: Tensor,
     ) -> None:
         """`shape` is (batch, heads). Under tensor parallelism those are a share of the heads that `groups` names."""
-        self.groups, self.layers, self.slots = groups, list(groups), [Slots.of(rule, capacity) for rule in rules]
+        self.layers, self.slots = list(groups), [Slots.of(rule, capacity) for rule in rules]
         (self.batch, self.heads), device, end = shape, like.device, 1
         self.blocks: dict[int, list[Block]] = {}
         self.orders: dict[int, list[Tensor]] = {}  # if a layer's groups interleave: its heads by group, and back

@@ -15,6 +15,11 @@ from .parts import Mask, Part
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    """For scores and sums: at least float32."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 @dataclass
 class Softmax:
     """For one pass, forward or backward. Both make the same kernel calls in the same order, and so drop alike."""

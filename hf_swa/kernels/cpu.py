@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import Gradients, Softmax, join
+from .base import Gradients, Softmax, join, wide_dtype
 from .parts import HIDDEN, Mask
 from .portable import Portable
 
@@ -25,7 +25,7 @@ class _Band:
         self.keys = -(-(self.block + window - 1) // 16) * 16  # whole vectors are faster
         self.front = left - (self.total - self.length)
         self.back = (self.blocks - 1) * self.block + self.keys - self.front - self.total
-        hidden = q.new_full((self.block, self.keys), HIDDEN, dtype=torch.promote_types(q.dtype, torch.float32))
+        hidden = q.new_full((self.block, self.keys), HIDDEN, dtype=wide_dtype(q))
         self.bias = (hidden.triu(window) + hidden.tril(-1)).repeat(self.repeats, 1)
         if self.front > 0 or right:  # the window reaches past the text
             absent = F.pad(hidden.new_zeros(self.total), (self.front, self.back), value=HIDDEN)
@@ -48,7 +48,7 @@ class _Band:
     def sum_keys(self, x: Tensor) -> Tensor:
         """The blocks overlap, so each key's gradient is the sum of several."""
         shares = x.split(self.block, 2)
-        wide = torch.promote_types(x.dtype, torch.float32)
+        wide = wide_dtype(x)
         total = x.new_zeros(len(x), self.blocks + len(shares) - 1, self.block, x.shape[3], dtype=wide)
         for shift, share in enumerate(shares):
             total[:, shift : shift + self.blocks, : share.shape[2]] += share
@@ -64,7 +64,7 @@ def _sets(q: Tensor, k: Tensor, mask: Mask) -> list[tuple[slice, bool]]:
 
 
 def _bias(mask: Mask, q: Tensor) -> Tensor | None:
-    return None if mask.bias is None else mask.bias.to(torch.promote_types(q.dtype, torch.float32))
+    return None if mask.bias is None else mask.bias.to(wide_dtype(q))
 
 
 class Cpu(Portable):

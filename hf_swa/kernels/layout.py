@@ -1,13 +1,12 @@
 """Where a call's tokens stand: one integer tensor on the host, and the runs of tokens that it describes."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from .memo import Memo
 
 
 class Span(NamedTuple):
@@ -43,16 +42,16 @@ def pack(
     return torch.cat([index, positions.long(), marks, sink_positions, pins, pin_positions], 1).cpu()
 
 
-class Layout:
+class Layout(Memo):
     """A packed layout, read once for all layers."""
 
     def __init__(self, packed: np.ndarray, columns: int, sinks: int) -> None:
+        super().__init__()
         self.packed, self.pin_slots = packed, (packed.shape[1] - 3 * columns - sinks) // 2
         fields = np.split(packed, np.cumsum([columns] * 3 + [sinks, self.pin_slots]), 1)
         rows = enumerate(zip(*fields, strict=True))
         self.spans = _merge([span for row, values in rows for span in _spans(row, *values)])
         self.is_whole = bool(self.spans) and self.spans[0].columns.shape == (len(packed), columns)
-        self._memo: dict[Any, Any] = {}
 
     @classmethod
     def of(cls, packed: Tensor, columns: int, sinks: int) -> "Layout":
@@ -61,11 +60,6 @@ class Layout:
         if known is None or not np.array_equal(known.packed, values):
             known = vars(packed)["swa_layout"] = cls(values.copy(), columns, sinks)
         return known
-
-    def once(self, key: Any, make: Callable[[], T]) -> T:
-        if key not in self._memo:
-            self._memo[key] = make()
-        return self._memo[key]
 
 
 def _spans(row: int, index: Any, positions: Any, pinned: Any, sinks: Any, pins: Any, pin_positions: Any) -> list[Span]:

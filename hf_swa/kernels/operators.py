@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .backends import backend, choose
-from .base import Softmax
+from .base import Softmax, wide_dtype
 from .layout import Layout
 from .parts import Part, Parts
 from .spec import AttentionSpec
@@ -82,10 +82,6 @@ def _assign(x: Tensor, heads: slice | Tensor, queries: Any, values: Tensor) -> N
         x[queries[0][..., None], queries[1][..., None], heads] = values
 
 
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 # The layout is read on the host, which a CUDA graph would not repeat.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded)
 
@@ -111,7 +107,7 @@ def attend(
     `sink_logits`, one for each head, take their share of the softmax and give no value.
     """
     layer = _Layer(q, k, v, past, layout, inv_freq, seed, spec, kernels, scale, dropout)
-    out, lse = layer.empty(q, layer.q.shape), layer.empty(q, layer.q.shape[:3], _wide(q))
+    out, lse = layer.empty(q, layer.q.shape), layer.empty(q, layer.q.shape[:3], wide_dtype(q))
     for group in layer.groups():
         for part in group.parts:
             results = layer.backend.part(part, group.q[part.queries], group.k, group.v, layer.softmax)
@@ -132,7 +128,7 @@ def attend(
 @attend.register_fake
 def _(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     shape, states = q.transpose(1, 2).shape, q.new_empty(STATES if arguments[-1] else 0, 2, dtype=torch.int64)
-    return q.new_empty(shape), q.new_empty(shape[:3], dtype=_wide(q)), states
+    return q.new_empty(shape), q.new_empty(shape[:3], dtype=wide_dtype(q)), states
 
 
 @torch.library.custom_op("hf_swa::attend_backward", mutates_args=(), tags=_TAGS[:1])

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .base import Backend, Gradients, Softmax
+from .base import Backend, Gradients, Softmax, wide_dtype
 from .parts import HIDDEN, Mask
 
 SCORES = {"cpu": 2**20}  # in a block, so that it stays in the cache ...
@@ -18,7 +18,7 @@ def _capped(scores: Tensor, softcap: float | None) -> Tensor:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(wide_dtype(x))
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:

@@ -5,7 +5,6 @@ so where the next positions are known, one set of calls serves many steps.
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..cache import WindowCache
 from ..cache.slots import NOWHERE, Slots
 from ..cache.state import BatchState, Placement
+from ..kernels.memo import Memo
 from ..models.rotary import Rotary, Rotation
 
 AHEAD = 32
@@ -27,16 +27,6 @@ class _Ring(NamedTuple):
     spare: Tensor | None = None  # where the token goes that it replaces
     anchors: Tensor | None = None  # the slots of the sinks and the pins that are beyond the window
     distances: Tensor | None = None  # from which it sees those
-
-
-class Memo:
-    def __init__(self) -> None:
-        self._memo: dict[Any, Any] = {}
-
-    def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._memo:
-            self._memo[key] = make()
-        return self._memo[key]
 
 
 class Schedule(Memo):

@@ -11,9 +11,10 @@ from ..cache import WindowCache
 from ..cache.store import Store
 from ..kernels import operators
 from ..kernels.backends import backend, choose, packs_decode
+from ..kernels.memo import Memo
 from .attachment import ModelAttention
 from .plan import Plan, check_heads
-from .schedule import Memo, Schedule
+from .schedule import Schedule
 
 
 class StepPlan(Plan):
