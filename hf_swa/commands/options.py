@@ -76,6 +76,7 @@ Unit = Annotated[Literal["head", "layer"], BeforeValidator(_word)]
 Level = Annotated[EffortLevel, BeforeValidator(_word)]
 Objective = Annotated[Literal["distill", "lm", "chat"], BeforeValidator(_word)]
 Dtype = Annotated[Literal["float32", "bfloat16"], BeforeValidator(_word)]
+KvDtype = Annotated[Literal["none", "fp8", "int8", "int4"], BeforeValidator(_word)]
 
 
 def _option(commands: tuple[str, ...], text: str, default: Any = None, **bounds: Any) -> Any:
@@ -88,6 +89,9 @@ class Options(BaseModel, frozen=True, defer_build=True):
     full: Share | None = _option(PATTERNED, "share of KV heads to keep full (default: 0.25 for convert, calibrate)")
     kv_budget: Size | None = _option(PATTERNED, "instead of --full: the cache at --kv-length, as 2GiB or a share")
     kv_length: Count | None = _option(PATTERNED, "the length at which --kv-budget holds")
+    kv_dtype: KvDtype | None = _option(
+        PATTERNED, "round the full heads' keys and values (default: none, or chosen with the heads by --kv-budget)"
+    )
     full_layers: Indices | None = _option(PATTERNED, "instead of --full: layers that keep full attention")
     pattern: Patterns = _option(PATTERNED, "a pattern.json, instead of the options above")
     unit: Unit = _option(PATTERNED, "what calibration chooses (default: head)", "head")
@@ -95,6 +99,8 @@ class Options(BaseModel, frozen=True, defer_build=True):
     effort: Level = _option(ALL, f"how much work to do (default: {DEFAULT_EFFORT})", DEFAULT_EFFORT)
     calibration_steps: Count | None = _option(ALL, AUTO)
     length: Count | None = _option(("inspect",), "tokens of text (default: the advertised context)")
+    card_memory: Bytes | None = _option(("inspect",), "memory of one card, as 80GiB, for the requests that vLLM holds")
+    ranks: Count | None = _option(("inspect",), "tensor-parallel ranks (default: 1)")
 
     data: Name | None = _option(ALL, "a file, a folder or a Hub dataset (default: the model's own samples)")
     column: Name | None = _option(ALL, "the column of --data to read (default: by its layout)")
