@@ -15,10 +15,11 @@ from ..spec.sizes import size
 from .options import Options
 
 _BUDGET = ("full", "kv_budget", "kv_length", "scores")
+_SHAPE = ("window", "sinks", "full_layers", "kv_dtype")
 
 
 def asks_for_pattern(options: Options, config: Any) -> bool:
-    names = (*_BUDGET, "window", "sinks", "full_layers", "pattern")
+    names = (*_BUDGET, *_SHAPE, "pattern")
     return saved_pattern(config) is not None or any(getattr(options, name) is not None for name in names)
 
 
@@ -27,7 +28,7 @@ def requested_pattern(
 ) -> tuple[Pattern, Budget | None]:
     """The pattern before any calibration, and the budget that calibration is to fill."""
     budget, own = [name for name in _BUDGET if getattr(options, name) is not None], saved_pattern(config)
-    flags = budget + [name for name in ("window", "sinks", "full_layers") if getattr(options, name) is not None]
+    flags = budget + [name for name in _SHAPE if getattr(options, name) is not None]
     if options.pattern is not None:
         if flags:
             raise InputError(f"a pattern already says what {' and '.join(flags)} would; give one or the other")
@@ -42,7 +43,9 @@ def requested_pattern(
     if budget and options.full_layers is not None:
         raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
     sinks = own.sinks if own and options.sinks is None else options.sinks
-    start = make_pattern(spec, window, sinks, options.full_layers)
+    start = make_pattern(
+        spec, window, sinks, options.full_layers, kv_dtype=None if options.kv_dtype == "none" else options.kv_dtype
+    )
     if options.full_layers is not None or not (calibrates or budget):
         return start, None
     kv = kv_shape(spec, config)

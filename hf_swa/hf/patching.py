@@ -29,6 +29,7 @@ def make_pattern(
     sinks: int | None = None,
     full_layers: Iterable[int] | None = None,
     full_heads: Mapping[int, Iterable[int]] | None = None,
+    kv_dtype: str | None = None,
 ) -> Pattern:
     """The pattern that `patch`'s arguments describe for this model."""
     heads: Any = {} if full_heads is None else full_heads
@@ -36,7 +37,7 @@ def make_pattern(
     layers = indices("full_layers", () if full_layers is None else full_layers)
     counts = dict(enumerate(spec.kv_heads))
     whole = {layer: (*range(counts.get(layer, 1)), *pattern.full_heads.get(layer, ())) for layer in layers}
-    pattern = Pattern(pattern.window, pattern.sinks, {**pattern.full_heads, **whole})
+    pattern = Pattern(pattern.window, pattern.sinks, {**pattern.full_heads, **whole}, kv_dtype)
     spec.resolve(pattern)
     return pattern
 
@@ -49,6 +50,7 @@ def patch(
     sinks: int | None = None,
     full_layers: Iterable[int] | None = None,
     full_heads: Mapping[int, Iterable[int]] | None = None,
+    kv_dtype: str | None = None,
 ) -> Model:
     """Give `model` sliding-window attention, in place, and return it. An earlier pattern is replaced.
 
@@ -60,6 +62,7 @@ def patch(
         sinks: How many tokens at the start of a document it sees as well. Default 4.
         full_layers: Layers that keep full attention.
         full_heads: For each layer, the KV heads that keep full attention.
+        kv_dtype: "fp8", "int8" or "int4": what the full heads' keys and values are rounded to as they are written.
     """
     models = transformers_models(model)
     top, base = models[0], models[-1]
@@ -67,11 +70,11 @@ def patch(
     if pattern is None:
         if window is None:
             raise InputError("patch needs a window, as in patch(model, window=4096), or a Pattern")
-        pattern = make_pattern(spec, window, sinks, full_layers, full_heads)
+        pattern = make_pattern(spec, window, sinks, full_layers, full_heads, kv_dtype)
     elif not isinstance(pattern, Pattern):
         raise InputError(f"pattern must be an hf_swa.Pattern, got {pattern!r}; give a window as window=...")
-    elif any(value is not None for value in (window, sinks, full_layers, full_heads)):
-        raise InputError("pass either a Pattern or window, sinks, full_layers and full_heads, not both")
+    elif any(value is not None for value in (window, sinks, full_layers, full_heads, kv_dtype)):
+        raise InputError("pass either a Pattern or window, sinks, full_layers, full_heads and kv_dtype, not both")
     spec.resolve(pattern)
     _check_structure(base, spec)
     if pattern.window // (1 + spec.is_encoder) >= (context := spec.context):

@@ -67,6 +67,8 @@ class ModelSpec:
         return any(layer.softcap for layer in self.layers)
 
     def resolve(self, pattern: Pattern) -> Layers:
+        if self.is_encoder and pattern.kv_dtype:
+            raise UnsupportedError("an encoder has no cache, so it takes no kv_dtype")
         return resolve(pattern, self.layers)
 
     def is_endless(self, pattern: Pattern) -> bool:

@@ -15,7 +15,7 @@ from ..kernels import flash, operators
 from ..kernels.layout import Layout, pack
 from ..kernels.spec import AttentionSpec
 from .attachment import ModelAttention
-from .plan import Plan, check_heads
+from .plan import Plan, as_written, check_heads
 
 SHORT = 128  # ragged batches up to this many columns, if within the window, go through one masked call
 
@@ -80,6 +80,7 @@ class SpanPlan(Plan):
     ) -> Tensor:
         spec, goes_on = self.model.specs[layer], self.continuation
         check_heads(spec, k)
+        k, v = as_written(spec, k, v)
         if not self.is_traced:  # a compiler forbids side effects in a recomputed layer
             self.layers_run += 1
         source = self.model.sources[layer] if self.model.sources else None

@@ -13,7 +13,7 @@ from ..kernels import operators
 from ..kernels.backends import backend, choose, packs_decode
 from ..kernels.memo import Memo
 from .attachment import ModelAttention
-from .plan import Plan, check_heads
+from .plan import Plan, as_written, check_heads
 from .schedule import Schedule
 
 
@@ -38,6 +38,7 @@ class StepPlan(Plan):
             return decode(q, store.entries, where, sizes, scale, softcap, logits)
         if layer not in self.layers:
             self._begin(layer, k, logits is not None)
+        k, v = as_written(self.model.specs[layer], k, v)
         store, rows, decode, where, sizes, softcap = self.layers[layer]
         return decode(q, store.write_token(rows, k, v), where, sizes, scale, softcap, logits)
 

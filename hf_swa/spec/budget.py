@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -120,4 +120,4 @@ class Budget:
         full: dict[int, tuple[int, ...]] = {}
         for layer, heads in chosen:
             full[layer] = full.get(layer, ()) + heads
-        return Pattern(self.start.window, self.start.sinks, full)
+        return replace(self.start, full_heads=full)

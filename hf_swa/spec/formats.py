@@ -27,7 +27,7 @@ class Format(NamedTuple):
             raise InputError(f"missing keys in the {self.name}: {', '.join(sorted(missing))}")
 
 
-PATTERN = Format("pattern", 1)
+PATTERN = Format("pattern", 2)
 CHECKPOINT = Format("checkpoint", 1)
 ADAPTER = Format("adapter", 2)
 SCORES = Format("scores file", 1)

@@ -1,10 +1,10 @@
 """What each layer's attention looks like, and the rule that a pattern gives each of its heads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from .pattern import NO_SOFTMAX, HeadGroup, Layers, Pattern, Rule
 
 
@@ -44,10 +44,20 @@ class LayerSpec:
     def stores(self) -> bool:
         return self.attends and self.source is None
 
+    @property
+    def takes_int4(self) -> bool:
+        """It packs pairs of channels, and its rotation would mix a narrower value with its padding."""
+        return self.key_width == self.value_width and self.key_width % 2 == 0
+
 
 def own_groups(layers: Sequence[LayerSpec]) -> Layers:
     """The layers as they are without a pattern."""
     return tuple((HeadGroup(Rule(x.window), tuple(range(x.kv_heads))),) if x.attends else () for x in layers)
+
+
+def all_full(pattern: Pattern, layers: Sequence[LayerSpec]) -> Pattern:
+    """With every head full: the original model, but for the pattern's rounding."""
+    return replace(pattern, full_heads={n: tuple(range(x.kv_heads)) for n, x in enumerate(layers) if x.stores})
 
 
 def resolve(pattern: Pattern, layers: Sequence[LayerSpec]) -> Layers:
@@ -57,9 +67,15 @@ def resolve(pattern: Pattern, layers: Sequence[LayerSpec]) -> Layers:
     for index, layer in enumerate(layers):
         every = tuple(range(layer.kv_heads))
         chosen = pattern.full_heads.get(index if layer.source is None else layer.source, ())
-        full = every if pattern.leaves_alone(layer.window) else chosen
+        full, kv_dtype = (every, None) if pattern.leaves_alone(layer.window) else (chosen, pattern.kv_dtype)
+        if full and kv_dtype == "int4" and not layer.takes_int4:
+            raise UnsupportedError(
+                f"int4 needs keys and values of one even width, and layer {index} has {layer.key_width} and "
+                f"{layer.value_width}; use int8"
+            )
         windowed = HeadGroup(Rule(pattern.window, pattern.sinks, True), tuple(x for x in every if x not in full))
-        resolved.append(tuple(group for group in (windowed, HeadGroup(Rule(layer.window), full)) if group.heads))
+        own = HeadGroup(Rule(layer.window, kv_dtype=kv_dtype), full)
+        resolved.append(tuple(group for group in (windowed, own) if group.heads))
     return tuple(resolved)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from ..errors import InputError
 from . import formats
+from .rounding import check_kv_dtype
 
 DEFAULT_SINKS = 4
 MAX_PINS = 2048  # in one document
@@ -23,6 +24,7 @@ class Rule(NamedTuple):
     window: int | None
     sinks: int = 0
     pins: bool = False  # whether it also sees pinned tokens; a layer's own window does not
+    kv_dtype: str | None = None  # what its keys and values are rounded to as they are written
 
     def is_causal_for(self, tokens: int) -> bool:
         """Whether a document of this length is too short for the rule to hide or move any key."""
@@ -79,13 +81,18 @@ def indices(name: str, values: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Pattern:
-    """A window, a number of sink tokens, and the KV heads of each layer that keep full attention."""
+    """A window, a number of sink tokens, and the KV heads of each layer that keep full attention.
+
+    With a `kv_dtype` ("fp8", "int8" or "int4"), those heads' keys and values are rounded as they are written.
+    """
 
     window: int
     sinks: int = DEFAULT_SINKS
     full_heads: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    kv_dtype: str | None = None
 
     def __post_init__(self) -> None:
+        check_kv_dtype(self.kv_dtype)
         if not isinstance(self.full_heads, Mapping):
             raise InputError(f"full_heads must map layers to lists of KV heads, got {self.full_heads!r}")
         full = {
@@ -97,13 +104,14 @@ class Pattern:
         object.__setattr__(self, "full_heads", MappingProxyType({k: v for k, v in sorted(full.items()) if v}))
 
     def __hash__(self) -> int:
-        return hash((self.window, self.sinks, tuple(self.full_heads.items())))
+        return hash((self.window, self.sinks, tuple(self.full_heads.items()), self.kv_dtype))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Pattern, (self.window, self.sinks, dict(self.full_heads))
+        return Pattern, (self.window, self.sinks, dict(self.full_heads), self.kv_dtype)
 
     def __repr__(self) -> str:
-        return f"Pattern(window={self.window}, sinks={self.sinks}, full_heads={dict(self.full_heads)})"
+        rounding = f", kv_dtype={self.kv_dtype!r}" if self.kv_dtype else ""
+        return f"Pattern(window={self.window}, sinks={self.sinks}, full_heads={dict(self.full_heads)}{rounding})"
 
     @property
     def num_full_heads(self) -> int:
@@ -120,15 +128,17 @@ class Pattern:
             "window": self.window,
             "sinks": self.sinks,
             "full_heads": full,
+            "kv_dtype": self.kv_dtype,
         }
 
     @classmethod
     def from_dict(cls, data: Any) -> Self:
-        formats.PATTERN.check(data, {"window", "sinks", "full_heads"})
+        is_first = isinstance(data, Mapping) and data.get("format_version") == 1
+        formats.PATTERN.check(data, {"window", "sinks", "full_heads", *(() if is_first else ["kv_dtype"])})
         full = data["full_heads"]
         if isinstance(full, Mapping):
             full = {int(layer) if str(layer).isdecimal() else layer: heads for layer, heads in full.items()}
-        return cls(data["window"], data["sinks"], full)
+        return cls(data["window"], data["sinks"], full, data.get("kv_dtype"))
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)

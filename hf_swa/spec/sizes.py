@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .layers import LayerSpec, own_groups, resolve
 from .pattern import Layers, Pattern
+from .rounding import vector_bytes
 
 MAX_ROOM = 16
 _BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -49,10 +50,16 @@ class KVShape(NamedTuple):
         """Our cache holds each head's keys whole, and pads the values to their width."""
         return self._replace(layers=[replace(x, value_width=x.key_width, latent_width=None) for x in self.layers])
 
+    def token_bytes(self, layer: LayerSpec, heads: int, kv_dtype: str | None) -> int:
+        """Of one token in some heads of a layer."""
+        if layer.latent_width:
+            return layer.latent_width * self.item
+        return heads * sum(vector_bytes(width, kv_dtype, self.item) for width in (layer.key_width, layer.value_width))
+
     def seen(self, groups: Layers, length: int, room: int = 0) -> int:
         """The bytes that the last of `length` tokens sees, and `room` more tokens in each head that has dropped any."""
-        return self.item * sum(
-            (layer.latent_width or (layer.key_width + layer.value_width) * len(heads))
+        return sum(
+            self.token_bytes(layer, len(heads), rule.kv_dtype)
             * (rule.keys(length) + room * (rule.keys(length) < length))
             for layer, own in zip(self.layers, groups, strict=True)
             for rule, heads in own * layer.stores

@@ -37,7 +37,7 @@ def test_a_pattern_is_frozen_and_folds_layers_in():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 2}, "upgrade"), ({"stride": 2}, "stride"), ({"window": "8"}, "window")]
+    ("change", "message"), [({"format_version": 3}, "upgrade"), ({"stride": 2}, "stride"), ({"window": "8"}, "window")]
 )
 def test_a_stored_pattern_that_we_would_misread_is_refused(change, message):
     with pytest.raises(ValueError, match=message):

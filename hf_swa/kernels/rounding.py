@@ -1,0 +1,87 @@
+"""Rounding a head's key or value to a few bits, in the arithmetic of vLLM's `*_per_token_head` cache formats.
+
+A packed vector is bytes: its codes, then a float32 scale. int4 codes a rotation of the vector, two channels to a byte
+with the even one low, and has its zero point in the scale's last four bits.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..spec.rounding import SCALE_BYTES
+from .base import wide_dtype
+
+SIGNS_SEED = 0x9E3779B9  # vLLM's
+LEAST_SCALE = 1e-6
+SYMMETRIC = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}  # the codes' type, and the highest
+
+
+@functools.cache
+def rotation(width: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """int4's matrix and its inverse: random signs, then a Hadamard transform, in blocks of a power of two."""
+    block, generator = width & -width, torch.Generator().manual_seed(SIGNS_SEED)
+    signs = torch.full((block, 1), 0.5, dtype=torch.float32, device="cpu").bernoulli(generator=generator) * 2 - 1
+    pair, hadamard = signs.new_tensor([[1, 1], [1, -1]]), signs.new_ones(1, 1)
+    while len(hadamard) < block:
+        hadamard = torch.kron(pair, hadamard)
+    matrix = torch.block_diag(*[signs * hadamard] * (width // block)).to(device, dtype)
+    return matrix, (matrix.T / block).contiguous()
+
+
+def pack(x: Tensor, kv_dtype: str) -> Tensor:
+    """From [..., width] to [..., bytes]."""
+    codes, scale = _int4(x) if kv_dtype == "int4" else _symmetric(x.float(), *SYMMETRIC[kv_dtype])
+    return torch.cat([codes.view(torch.uint8), scale.contiguous().view(torch.uint8)], -1)
+
+
+def _symmetric(x: Tensor, dtype: torch.dtype, highest: float) -> tuple[Tensor, Tensor]:
+    scale = x.abs().amax(-1, keepdim=True).div_(highest).clamp_(min=LEAST_SCALE)
+    x = x * scale.reciprocal()
+    if not dtype.is_floating_point:  # halves go away from zero, as the cast truncates
+        x.add_(x.sign(), alpha=0.5)
+    return x.clamp_(-highest, highest).to(dtype), scale
+
+
+def _int4(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = wide_dtype(x)
+    x = (x.to(wide) @ rotation(x.shape[-1], wide, x.device)[0]).to(x.dtype).float()
+    below, above = x.amin(-1, keepdim=True).neg_().relu_(), x.amax(-1, keepdim=True).relu_()
+    scale = above.add_(below).div_(15).clamp_(min=LEAST_SCALE)
+    zero = below.div_(scale).add_(0.5).int()
+    codes = x.mul_(scale.reciprocal()).add_(zero).add_(0.5).clamp_(0, 15).to(torch.uint8)
+    return codes[..., ::2].add(codes[..., 1::2], alpha=16), scale.view(torch.int32) & -16 | zero
+
+
+def unpack(packed: Tensor, kv_dtype: str, dtype: torch.dtype) -> Tensor:
+    """From [..., bytes] to [..., width]."""
+    codes, scale = packed[..., :-SCALE_BYTES], packed[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
+    wide = torch.promote_types(dtype, torch.float32)
+    if kv_dtype != "int4":
+        return codes.view(SYMMETRIC[kv_dtype][0]).to(wide).mul_(scale.view(torch.float32)).to(dtype)
+    bits = scale.view(torch.int32)
+    x = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).to(wide).sub_(bits & 15)
+    return (x @ rotation(x.shape[-1], wide, x.device)[1]).mul_((bits & -16).view(torch.float32)).to(dtype)
+
+
+@torch.library.custom_op("hf_swa::rounded", mutates_args=())
+def rounded(x: Tensor, kv_dtype: str) -> Tensor:
+    """What a cache gives back for `x`, [..., width]. The gradient passes straight through.
+
+    An operator, so that a compiler keeps its arithmetic.
+    """
+    with torch.autocast(x.device.type, enabled=False):
+        return unpack(pack(x, kv_dtype), kv_dtype, x.dtype).contiguous()
+
+
+@rounded.register_fake
+def _(x: Tensor, kv_dtype: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _straight_through(_: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return grad, None
+
+
+rounded.register_autograd(_straight_through)
