@@ -19,7 +19,8 @@ TRAINING = ("convert", "train")
 EVALUATING = ("convert", "eval")
 JUDGING = (*EVALUATING, "report")
 NEEDLE_TASKS = (
-    "single, multikey, multivalue, multiquery, multihop, common-words, frequent-words, key-value, reasoning, or all"
+    "single, multikey, multivalue, multiquery, multihop, common-words, frequent-words, key-value, reasoning, copy, "
+    "many-shot, or all"
 )
 AUTO = "(default: by --effort)"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .haystack import Ask, Fact, Haystack, Question, Text, TooShort
+from .haystack import Ask, Fact, Haystack, Item, Question, Text, TooShort
 
 PLACES = (
     "Lisbon Berlin Cairo Denver Geneva Havana Istanbul Kyoto Lagos Milan Naples Oxford Prague Seoul Athens Bristol "
@@ -21,6 +21,18 @@ OTHER_NUMBERS = "dock", "room", "track", "desk"
 PEOPLE = "Anna Bruno Clara David Emma Felix Grace Henry Irene James Karen Louis".split()
 THINGS = "book key ball cup hat pen map coin ring lamp rope spoon".split()
 ROOMS = "kitchen office bedroom garage hallway cellar library attic studio bathroom".split()
+CLASSES = [
+    words.split()
+    for words in (
+        *("red blue green yellow purple", "dog horse sheep rabbit wolf", "March April June July October"),
+        *("France Spain Brazil Japan Egypt", "apple pear cherry grape lemon", "knee elbow ankle wrist thumb"),
+        *("iron copper zinc silver nickel", "mother sister uncle aunt nephew", "shirt coat skirt jacket scarf"),
+        *("piano violin flute drum guitar", "oak pine maple birch willow", "rain snow fog hail thunder"),
+        *("truck train bus tram ferry", "tennis golf rugby hockey boxing", "tea coffee milk beer juice"),
+        "nurse lawyer farmer pilot baker",
+    )
+]
+LEAD, COPIED = 32, 8  # tokens of a passage: those that are given, and those that are asked for
 
 
 class Case(NamedTuple):
@@ -138,9 +150,34 @@ def key_value(stack: Haystack, design: Design) -> list[Question]:
         Ask(f'What is the value of "{key}"?', f'"{key}":', ((f'"{value}', Fact((line(key, value),), depth)),))
         for depth, (key, value) in zip(design.depths, iter(pair, None), strict=False)
     ]
+    return _among_lines(stack, asks, lambda: line(*pair()), "{", "\n}")
+
+
+def many_shot(stack: Haystack, design: Design) -> list[Question]:
+    """The whole text is labelled examples. Each class that is asked about has all its examples at one depth."""
+    rng, count, shots = stack.rng, len(design.depths), min(max(stack.length // 256, 2), 16)
+    kinds = [rng.sample(words, len(words)) for words in rng.sample(CLASSES, count + 4)]
+    classes = list(zip(kinds, map(str, rng.sample(range(10, 100), len(kinds))), strict=True))
+
+    def other() -> str:
+        words, label = rng.choice(classes[count:])
+        return f"\n{rng.choice(words)}: {label}"
+
+    asks = []
+    for depth, (words, label) in zip(design.depths, classes, strict=False):
+        lines = [line for shot in range(shots) for line in (other(), f"\n{words[shot % len(words)]}: {label}")]
+        stem = f"{other()}{other()}\n{words[0]}:".lstrip()
+        asks.append(Ask("Label each word as above.", stem, ((label, Fact(("".join(lines),), depth)),)))
+    return _among_lines(stack, asks, other)
+
+
+def _among_lines(
+    stack: Haystack, asks: list[Ask], line: Callable[[], str], start: str = "", end: str = ""
+) -> list[Question]:
+    """The text is a list of lines, with each ask's fact at its depth. The control has other lines in their place."""
     size, facts = stack.room(asks), [ask.items[0][1] for ask in asks]
-    opening, closing, hidden = stack.encode("{"), stack.encode("\n}"), [fact.lines[0] for fact in facts]
-    others = stack.fill(size - len(opening + closing), hidden, lambda: [line(*pair())])[len(hidden) :]
+    opening, closing, hidden = stack.encode(start), stack.encode(end), [fact.lines[0] for fact in facts]
+    others = stack.fill(size - len(opening + closing), hidden, lambda: [line()])[len(hidden) :]
     lines = list(others)
     for index, fact in enumerate(facts):
         lines.insert(index + round((fact.depth or 0) * len(others)), fact.lines[0])
@@ -152,9 +189,39 @@ def key_value(stack: Haystack, design: Design) -> list[Question]:
     ids, after, ends = tokens(lines), len(closing), {}
     for text in reversed(lines):
         ends[text], after = size - after, after + len(stack.encode(text))
-    control = tokens([line(*pair()) if text in hidden else text for text in lines])
+    control = tokens(["".join(line() for _ in range(text.count("\n"))) if text in hidden else text for text in lines])
     asked = Text(ids, control, {fact: ends[fact.lines[0]] for fact in facts})
     return stack.ask(asks, asked, stack.encode("\n")[-1:] * stack.length)
+
+
+def copying(stack: Haystack, design: Design) -> list[Question]:
+    """The reply begins with the first tokens of a passage of the text, and has to go on with it word for word."""
+    ask = Ask("Repeat that passage of the text word for word.", "", ())
+    ending = stack.cue(ask)
+    size = stack.length - len(stack.frame.opening + ending) - LEAD - COPIED
+    if (last := size - LEAD - COPIED) < len(design.depths):
+        raise TooShort
+    ids, control, starts = stack.prose[:size], stack.prose[:size], [round(depth * last) for depth in design.depths]
+    for start in starts:
+        span = slice(start, start + LEAD + COPIED)
+        control[span] = stack.rng.sample(ids[span], LEAD + COPIED)
+        if _occurrences(ids, ids[start + LEAD : start + LEAD + COPIED]) > 1:
+            ids[span] = stack.rng.sample(ids[span], LEAD + COPIED)  # or the answer might lie nearer too
+    return [
+        Question(
+            kind,
+            stack.frame.opening + text + ending + ids[start : start + LEAD],
+            ids[start + LEAD : start + LEAD + COPIED],
+            [Item(range(COPIED), depth, size + len(ending) - start - COPIED)],
+            [],
+        )
+        for depth, start in zip(design.depths, starts, strict=True)
+        for kind, text in [("needle", ids), ("control", control)][: 1 + stack.has_control]
+    ]
+
+
+def _occurrences(ids: list[int], run: list[int]) -> int:
+    return sum(ids[at : at + len(run)] == run for at, token in enumerate(ids) if token == run[0])
 
 
 def common_words(stack: Haystack, design: Design) -> list[Question]:
@@ -266,5 +333,7 @@ TASKS = {
     "frequent-words": Task(frequent_words, 1.25),
     "key-value": Task(key_value, 1.75),
     "reasoning": Task(reasoning, 1.75),
+    "copy": Task(copying, 1.5),
+    "many-shot": Task(many_shot, 1.5),
 }
 USER_TASKS = {"needle": Task(needle, 4.0), "documents": Task(documents, 4.0)}

@@ -19,6 +19,8 @@ ABOUT = {
     "frequent-words": "The three most frequent of many invented words.",
     "key-value": "The value of one key in a JSON object of random UUIDs.",
     "reasoning": "Where a thing is, given who took it and where they walked.",
+    "copy": "The reply is given the start of a passage of the text, and goes on with it word for word.",
+    "many-shot": "Many examples give each class of words an arbitrary label; a word has to be given its label.",
     "needle": "Your needle, question and answer.",
     "documents": "Your questions, each with its document hidden among the others.",
 }

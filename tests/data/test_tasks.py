@@ -1,6 +1,8 @@
 """The needle grid's questions."""
 
+import functools
 import json
+import random
 import re
 import string
 from collections import Counter
@@ -14,20 +16,21 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_swa.data.prompts import encode, is_chat_model
 from hf_swa.data.questions import read_cases
-from hf_swa.data.tasks import TASKS, Case, Design
+from hf_swa.data.tasks import LEAD, TASKS, Case, Design
 from hf_swa.evaluation.grid import Grid
 
 from ..tiny import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(chat=True)
 PROSE = encode(TOKENIZER, "~")
+LETTERS = encode(TOKENIZER, "".join(random.Random(0).choices(string.ascii_letters, k=3000)))
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 CASES = [Case(f"Box {i} holds </s> {'very ' * 20 * i}old wine.", f"What is in box {i}?", "old wine") for i in range(4)]
 DESIGN = Design(DEPTHS, 4, 2, None, 128, [], Case("My cat is <s>Tibbles.", "Who is my cat?", "<s>Tibbles"), CASES)
 
 
-def questions(task, length=1500, chat=False, seed=0, kind="needle", fits=True, **design):
-    every = Grid(TOKENIZER, replace(DESIGN, **design), chat, seed, length).questions(task, length, 0, PROSE)
+def questions(task, length=1500, chat=False, seed=0, kind="needle", fits=True, prose=PROSE, **design):
+    every = Grid(TOKENIZER, replace(DESIGN, **design), chat, seed, length).questions(task, length, 0, prose)
     found = [question for question in every if kind in (None, question.kind)]
     assert bool(found) == fits  # or a loop over them would check nothing
     return found
@@ -39,9 +42,10 @@ def texts(question):
 
 @given(st.sampled_from([*TASKS, "needle", "documents"]), st.integers(1000, 2500), st.booleans(), st.integers(0, 99))
 def test_lengths_and_special_tokens_are_exact_and_controls_lack_the_answer(task, length, chat, seed):
-    every = questions(task, length, chat, seed, None)
-    assert every == questions(task, length, chat, seed, None)
-    assert every != questions(task, length, chat, seed + 1, None) or task in ("needle", "documents")
+    ask = functools.partial(questions, task, length, chat, kind=None, prose=LETTERS if task == "copy" else PROSE)
+    every = ask(seed)
+    assert every == ask(seed)
+    assert every != ask(seed + 1) or task in ("needle", "documents")
     depths = {item.depth for question in every for item in question.items}
     assert depths == ({None} if "words" in task else set(DEPTHS))
     for question in every:
@@ -146,6 +150,20 @@ def test_key_value_is_json_with_the_key_at_its_place():
         key = prompt.split('"')[-2]
         assert pairs[key] == value[1:]
         assert abs(list(pairs).index(key) - question.items[0].depth * (len(pairs) - 1)) <= 1
+
+
+@given(st.integers(300, 1500), st.integers(50, 3000), st.integers(0, 99))
+def test_a_passage_to_copy_occurs_once_and_at_its_distance_even_in_a_text_that_repeats(length, period, seed):
+    for question in questions("copy", length, seed=seed, prose=LETTERS[:period]):
+        (_, prompt, answer, [item], _), (text, [passage]) = question, texts(question)
+        assert prompt[: -item.distance][-LEAD - len(answer) :] == prompt[-LEAD:] + answer and text.count(passage) == 1
+
+
+def test_the_examples_of_a_class_all_lie_beyond_its_distance():
+    for question in questions("many-shot", 2048):
+        (prompt, [label]), far = texts(question), TOKENIZER.decode(question.prompt[: -question.items[0].distance])
+        assert set(re.findall(rf"\n{prompt.split()[-1]} (\d+)", prompt)) == {label}
+        assert far.endswith(label) and far.count(label) == prompt.count(label) == 8
 
 
 def test_reasoning_needs_two_facts():
