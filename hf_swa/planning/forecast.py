@@ -44,6 +44,8 @@ def forecast(work: Workload, fit: MemoryPlan, model: Footprint, device: torch.de
         grid = (work.readings + 2) * sum(passing(length, 0) for length in work.lengths)  # 2 to measure the cost
         pieces = min(4, work.text_length / longest) * passing(longest, longest)
         seconds = sides * (grid + pieces) + (sides + 2 * (sides > 1)) * passing(work.stream, work.stream)
+        seconds += sum(count * passing(length, 0) for length, count in work.passes)
+        seconds += work.decoded * (passing(1, 1) + model.weights / speed.bytes)
         stages.append(
             (f"Evaluate up to {longest:,} tokens" + ", without lm-eval's time" * bool(work.max_length), seconds)
         )

@@ -32,6 +32,9 @@ class Workload:
     sides: tuple[Any, ...] = ()  # the config of each model to evaluate
     lengths: tuple[int, ...] = ()
     readings: float = 0  # how often the grid has each model read each length
+    passes: tuple[tuple[int, float], ...] = ()  # further readings, as (length, how many)
+    decoded: int = 0  # tokens of greedy replies
+    prompt_length: int = 0  # of the longest of the user's prompts, with its reply
     text_length: int = 0
     stream_length: int | None = None
     max_length: int = 0  # of lm-eval's samples
