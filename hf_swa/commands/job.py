@@ -62,7 +62,8 @@ class Job:
         self.patches = command != "eval" or asks_for_pattern(options, self.source.config)
         if self.patches:
             calibrates = command in ("convert", "calibrate")
-            self.start, self.budget = requested_pattern(options, self.source.config, self.source.spec, calibrates)
+            asked = self._with_earlier_bits(options)
+            self.start, self.budget = requested_pattern(asked, self.source.config, self.source.spec, calibrates)
             calibration.check_has_effect(self.source.spec, self.start)
             if command in TRAINING or calibrates:
                 check_saves(self.budget.choose(None) if self.budget else self.start, self.source)
@@ -89,6 +90,12 @@ class Job:
         self.data = None if options.data is None else self._read(options.data)
         self.identity = self._identity()
         self._weights: list[weakref.ref[torch.Tensor]] = []
+
+    def _with_earlier_bits(self, options: Options) -> Options:
+        """A folder keeps those that its budget first chose."""
+        if (previous := self.output.previous) is None or options.kv_budget is None or options.kv_dtype:
+            return options
+        return options.model_copy(update={"kv_dtype": previous.job.get("kv_dtype") or "none"})
 
     def _focus(self, budget: Budget) -> calibration.Focus:
         distills = self.command in TRAINING and self.options.objective == "distill" and self.options.steps != 0
@@ -121,6 +128,7 @@ class Job:
             "sinks": self.start.sinks,
             "full": self.budget and self.budget.count,
             "pattern": self.start.to_dict()["full_heads"],
+            "kv_dtype": self.start.kv_dtype,
             "scores": self.given_scores and self.given_scores.values,
             "data": self.data and self.data.digest(),
             "batch_size": self.batch_size,
@@ -140,7 +148,7 @@ class Job:
         with output.held() if is_main else contextlib.nullcontext(), machine.current(self.device):
             if output.previous and not output.previous.chosen:
                 output.previous = format_1.migrated(output.previous)
-            free = ONLY_EVALUATION | (set() if self.patches else {"window", "sinks", "pattern"})
+            free = ONLY_EVALUATION | (set() if self.patches else {"window", "sinks", "pattern", "kv_dtype"})
             self.changed = output.check(Record(self.identity, self.chosen), free)
             work, room = self._workload(stages), self.options.max_memory or machine.free_memory(self.device)
             planner = MemoryPlanner(work, self.device, room)

@@ -1,5 +1,6 @@
 """From the options to the patterns that they ask for."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..models.spec import ModelSpec
 from ..planning.footprint import kv_shape
 from ..spec.budget import Budget
 from ..spec.pattern import Pattern
+from ..spec.rounding import read_kv_dtype
 from ..spec.sizes import size
 from .options import Options
 
@@ -35,21 +37,23 @@ def requested_pattern(
         pattern = options.pattern if isinstance(options.pattern, Pattern) else Pattern.read(options.pattern)
         spec.resolve(pattern)
         return pattern, None
-    if own and not flags:
-        return own, None
+    inherited = own.kv_dtype if own and options.kv_budget is None else None
+    kv_dtype = read_kv_dtype(options.kv_dtype) if options.kv_dtype else inherited
+    if own and flags in ([], ["kv_dtype"]):
+        spec.resolve(pattern := replace(own, kv_dtype=kv_dtype))
+        return pattern, None
     window = options.window or (own and own.window)
     if window is None:
         raise InputError("give a window, as in --window 4096, or a --pattern")
     if budget and options.full_layers is not None:
         raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
     sinks = own.sinks if own and options.sinks is None else options.sinks
-    start = make_pattern(
-        spec, window, sinks, options.full_layers, kv_dtype=None if options.kv_dtype == "none" else options.kv_dtype
-    )
+    start = make_pattern(spec, window, sinks, options.full_layers, kv_dtype=kv_dtype)
     if options.full_layers is not None or not (calibrates or budget):
         return start, None
-    kv = kv_shape(spec, config)
-    return start, Budget(kv, start, options.unit, options.full, options.kv_budget, options.kv_length)
+    limits = options.full, options.kv_budget, options.kv_length, options.kv_dtype
+    fitted = Budget(kv_shape(spec, config), start, options.unit, *limits)
+    return fitted.start, fitted
 
 
 def check_saves(pattern: Pattern, source: ModelSource) -> None:
@@ -75,6 +79,7 @@ def read_variant(given: Any, source: ModelSource) -> Variant:
     """A window, a pattern or a pattern file for `source`; or a checkpoint."""
     if isinstance(given, Pattern):
         name, pattern = f"window {given.window}, {given.sinks} sinks, {given.num_full_heads} full", given
+        name += f" in {given.kv_dtype}" if given.kv_dtype else ""
     elif str(given).isdecimal() and not Path(str(given)).exists():
         name, pattern = f"window {given}", Pattern(int(given))
     elif str(given).lower().endswith(".json"):

@@ -45,6 +45,11 @@ class LayerSpec:
         return self.attends and self.source is None
 
     @property
+    def patched(self) -> "LayerSpec":
+        """Our cache holds each head's keys whole, and pads the values to their width."""
+        return replace(self, value_width=self.key_width, latent_width=None)
+
+    @property
     def takes_int4(self) -> bool:
         """It packs pairs of channels, and its rotation would mix a narrower value with its padding."""
         return self.key_width == self.value_width and self.key_width % 2 == 0

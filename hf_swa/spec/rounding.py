@@ -13,6 +13,11 @@ def check_kv_dtype(value: Any) -> None:
         raise InputError(f"kv_dtype must be {', '.join(map(repr, BITS))} or None, got {value!r}")
 
 
+def read_kv_dtype(option: str) -> str | None:
+    """As an option, where None is "not given"."""
+    return None if option == "none" else option
+
+
 def vector_bytes(width: int, kv_dtype: str | None, item: int) -> int:
     """Of one head's key or value. Unrounded, each number takes `item`."""
     return width * item if kv_dtype is None else width * BITS[kv_dtype] // 8 + SCALE_BYTES

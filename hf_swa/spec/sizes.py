@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from .layers import LayerSpec, own_groups, resolve
@@ -47,8 +46,7 @@ class KVShape(NamedTuple):
 
     @property
     def patched(self) -> "KVShape":
-        """Our cache holds each head's keys whole, and pads the values to their width."""
-        return self._replace(layers=[replace(x, value_width=x.key_width, latent_width=None) for x in self.layers])
+        return self._replace(layers=[layer.patched for layer in self.layers])
 
     def token_bytes(self, layer: LayerSpec, heads: int, kv_dtype: str | None) -> int:
         """Of one token in some heads of a layer."""
