@@ -4,6 +4,7 @@ It switches the model's rotary off, and rotates each (query, key) pair by their 
 """
 
 import copy
+import math
 
 import torch
 from transformers import AttentionInterface
@@ -33,6 +34,34 @@ def dense_attention(q, k, v, window, sinks, scale, inv_freq=None, positions=None
     return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v
 
 
+def round_trip(x, kv_dtype):
+    """vLLM's per-token formats, over the last dimension. Sums are in float64, and the rest in its float32."""
+    if kv_dtype == "int4":
+        block = math.gcd(x.shape[-1], 2**20)
+        signs = 2 * torch.bernoulli(torch.full((block,), 0.5), generator=torch.Generator().manual_seed(2654435769)) - 1
+        turn = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(block)] for i in range(block)])
+        turn = torch.kron(torch.eye(x.shape[-1] // block), signs[:, None] * turn).to(x.device, torch.float64)
+        y = (x.double() @ turn).float()
+        low, high = y.amin(-1, keepdim=True).clamp(max=0), y.amax(-1, keepdim=True).clamp(min=0)
+        scale = ((high - low) / 15).clamp(min=1e-6)
+        zero = (-low / scale + 0.5).floor()
+        codes, (mantissa, exponent) = (y * (1 / scale) + zero + 0.5).floor().clamp(0, 15), scale.double().frexp()
+        return (codes - zero) * (mantissa * 2**20).floor() * 2.0 ** (exponent.double() - 20) @ turn.T / block
+    scale = (x.float().abs().amax(-1, keepdim=True) / {"int8": 127, "fp8": 448}[kv_dtype]).clamp(min=1e-6)
+    y = x.float() * (1 / scale)
+    step = 2.0 ** (y.frexp()[1].clamp(min=-5) - 4)  # fp8 has three bits after the leading one
+    return ((y / step).round() * step if kv_dtype == "fp8" else y.sign() * (y.abs() + 0.5).floor()).double() * scale
+
+
+def _turned(x, inv_freq, positions):
+    count = 0 if inv_freq is None else len(inv_freq)
+    if not count:
+        return x
+    turns = torch.exp(1j * positions[:, None] * inv_freq.double())
+    pairs = torch.complex(x[:, :count].double(), x[:, count : 2 * count].double()) * turns
+    return torch.cat([pairs.real, pairs.imag, x[:, 2 * count :]], 1)
+
+
 def _attention(module, q, k, v, _mask, scaling=None, rule=None, softcap=None, **_):
     repeats = q.shape[1] // k.shape[1]
     heads = [
@@ -46,9 +75,9 @@ AttentionInterface.register("dense_reference", _attention)
 
 
 class Reference:
-    def __init__(self, model, window, sinks, full_layers=(), full_heads=None, native=None):
-        """`native` maps a layer to the window that it has before patching."""
-        self.model = copy.deepcopy(model)
+    def __init__(self, model, window, sinks, full_layers=(), full_heads=None, native=None, rounding=None):
+        """`native` maps a layer to the window that it has before patching. Full heads store what `rounding` gives."""
+        self.model, self.rounding = copy.deepcopy(model), rounding
         self.model.set_attn_implementation("dense_reference")
         self.window, self.sinks, self.native = window, sinks, native or {}
         self.full_layers, self.full_heads = full_layers, full_heads or {}
@@ -69,11 +98,11 @@ class Reference:
 
         def rule(module, head, q, k, v, scale, softcap):
             native = self.native.get(layer := module.layer_idx)
-            own = (
-                layer in self.full_layers
-                or head in self.full_heads.get(layer, ())
-                or (native and native <= self.window)
-            )
+            is_left_alone = native and native <= self.window
+            own = layer in self.full_layers or head in self.full_heads.get(layer, ()) or is_left_alone
+            if own and self.rounding and not is_left_alone:  # keys are rounded as the model rotated them
+                q, k = (_turned(x, self.inv_freq(module), positions) for x in (q, k))
+                return dense_attention(q, self.rounding(k), self.rounding(v), native, 0, scale, softcap=softcap)
             window, sinks, pinned = (native, 0, ()) if own else (self.window, self.sinks, pins)
             return dense_attention(q, k, v, window, sinks, scale, self.inv_freq(module), positions, pinned, softcap)
 

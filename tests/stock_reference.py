@@ -12,12 +12,14 @@ from transformers.masking_utils import eager_mask
 
 
 def _attention(module, q, k, v, attention_mask, rule=None, **options):
-    window, sinks, full_heads, owners = rule
+    window, sinks, full_heads, rounding, owners = rule
     owner = owners.setdefault(k.data_ptr(), (module.layer_idx, k))[0]  # holding k keeps its address its own
     i = torch.arange(q.shape[2])[:, None]
     j, own = i.T, attention_mask[:1] == 0
     is_narrow = own[0, 0, -1].sum() <= window
     is_full = torch.tensor([bool(is_narrow) or head in full_heads.get(owner, ()) for head in range(k.shape[1])])
+    if rounding and not is_narrow:
+        k, v = (torch.where(is_full[:, None, None], rounding(x[:1]).to(x.dtype), x[:1]) for x in (k, v))
     is_moved = ~is_full[:, None, None] & (i < sinks)
     shown = torch.where(is_full[:, None, None], own, (j <= i) & ((i - j < window) | (j < sinks)))
     mask = torch.where(shown, 0.0, -1e30).repeat_interleave(q.shape[1] // k.shape[1], 1)
@@ -31,13 +33,13 @@ AttentionInterface.register("stock_reference", _attention)
 AttentionMaskInterface.register("stock_reference", eager_mask)
 
 
-def reference_logits(model, ids, window, sinks=0, full_heads=None):
+def reference_logits(model, ids, window, sinks=0, full_heads=None, rounding=None):
     """Of one text, for an unpatched model."""
     config, positions = model.config.get_text_config(), torch.arange(len(ids))
     before, config._attn_implementation = config._attn_implementation, "stock_reference"
     rotates = any("inv_freq" in name for name, _ in model.named_buffers())
     positions = torch.stack([positions, positions.clamp(max=window + sinks - 1) if rotates else positions])
-    ids, rule = ids.repeat(2, 1), (window, sinks, full_heads or {}, {})
+    ids, rule = ids.repeat(2, 1), (window, sinks, full_heads or {}, rounding, {})
     out = model(ids, attention_mask=torch.ones_like(ids), position_ids=positions, use_cache=False, rule=rule)
     config._attn_implementation = before
     return out.logits[0]

@@ -8,7 +8,9 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ..errors import UnsupportedError
+from ..kernels.rounding import unpack
 from .slots import Slots
+from .stores import sections
 
 
 def _held(slots: Slots, count: int, floor: int, pins: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,7 +25,7 @@ class LayerView(CacheLayerMixin):
     """`keys` and `values` are copies, [batch, KV heads, tokens, width].
 
     They have the tokens that any head of the layer holds, oldest first, and end with the newest in every row. They are
-    zero for a head that has dropped a token, and before a row's first.
+    zero for a head that has dropped a token, and before a row's first. Rounded heads are unpacked.
     """
 
     supports_early_init = False
@@ -33,7 +35,8 @@ class LayerView(CacheLayerMixin):
 
     @property
     def is_initialized(self) -> bool:
-        return self.cache.stores.of_layer[self.layer] is not None and self.cache.get_seq_length() > 0
+        last = sections(self.cache.groups, self.layer)[-1]
+        return self.cache.stores.of_layer[last] is not None and self.cache.get_seq_length() > 0
 
     @property
     def is_sliding(self) -> bool:
@@ -48,15 +51,19 @@ class LayerView(CacheLayerMixin):
         return self._entries()[:, :, :, 1] if self.is_initialized else None
 
     def _entries(self) -> Tensor:
-        store, state, groups = self.cache.stores.of_layer[self.layer], self.cache.state, self.cache.groups[self.layer]
-        blocks, rows = store.blocks[self.layer], []
+        stores, state, groups = self.cache.stores, self.cache.state, self.cache.groups[self.layer]
+        numbers, rows = sections(self.cache.groups, self.layer), []
+        blocks = [(stores.of_layer[n], block) for n in numbers for block in stores.of_layer[n].blocks[n]]
+        dtype = next((x.entries.dtype for x in stores.each() if x.entries.is_floating_point()), torch.float32)
         for row, (count, floor) in enumerate(torch.cat([state.counts, state.floor], 1).tolist()):
-            held = [_held(store.slots[block.rule], count, floor, state.pins[row].cpu()) for block in blocks]
-            tokens = torch.cat([own for own, _ in held]).unique()
-            entries = store.entries.new_zeros(len(tokens), store.heads, 2, store.entries.shape[2])
-            for group, block, (own, slots) in zip(groups, blocks, held, strict=True):
-                at = torch.searchsorted(tokens, own)[:, None], torch.tensor(group.heads[: block.heads])
-                entries[at] = store.read(block, slots[None], slice(row, row + 1))[0].transpose(0, 1)
+            held = [_held(store.slots[block.rule], count, floor, state.pins[row].cpu()) for store, block in blocks]
+            tokens, found = torch.cat([own for own, _ in held]).unique(), []
+            for (rule, _), (store, block), (_, slots) in zip(groups, blocks, held, strict=True):
+                read = store.read(block, slots[None], slice(row, row + 1))[0].transpose(0, 1)
+                found.append(unpack(read, rule.kv_dtype, dtype) if rule.kv_dtype else read)
+            entries = found[0].new_zeros(len(tokens), sum(x.shape[1] for x in found), *found[0].shape[2:])
+            for (_, heads), (own, _), read in zip(groups, held, found, strict=True):
+                entries[torch.searchsorted(tokens, own)[:, None], torch.tensor(heads[: read.shape[1]])] = read
             rows.append(entries)
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").transpose(1, 2)
 

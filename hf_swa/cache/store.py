@@ -141,9 +141,9 @@ class Store:
             self.entries.index_copy_(0, rows[first:], anchors.flatten(0, 3))
         return new, (afterwards, former)
 
-    def write_token(self, rows: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Returns the entries to attend to."""
-        return self.entries.index_put_((rows,), torch.cat([k, v]))
+    def write_token(self, rows: Tensor, both: Tensor) -> Tensor:
+        """`both` is every row's key, then every row's value. Returns the entries to attend to."""
+        return self.entries.index_put_((rows,), both)
 
     def end_step(self, afterwards: Tensor, former: Tensor, result: Tensor) -> None:
         if torch.compiler.is_compiling():

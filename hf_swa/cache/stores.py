@@ -5,20 +5,41 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..spec.pattern import Layers
+from ..spec.pattern import HeadGroup, Layers
 from .slots import NOWHERE, Capacity, Slots
 from .store import Store
 
 SHARED_BYTES = 2**29  # a store is copied as it grows, so one that layers share stays below this
 
 
+def sections(groups: Layers, layer: int) -> list[int]:
+    """The numbers that a layer's entries are stored under: one for all its heads, or one for each group.
+
+    Rounded heads have entries of another type and width, so they count as a further layer, after the model's last.
+    """
+    own = groups[layer]
+    return [*[layer] * (len(own) - 1), layer + len(groups)] if own and own[-1].rule.kv_dtype else [layer]
+
+
+def _by_section(groups: Layers) -> Layers:
+    result = [*groups, *[()] * len(groups)]
+    for layer, own in enumerate(groups):
+        if (numbers := sections(groups, layer)) != [layer]:
+            for number, (rule, heads) in zip(numbers, own, strict=True):
+                result[number] = (HeadGroup(rule, tuple(range(len(heads)))),)
+    return tuple(result)
+
+
 class Stores:
-    """Each layer gets its own when it first writes, since only then are its device, dtype and heads known."""
+    """Each layer gets its own when it first writes, since only then are its device, dtype and heads known.
+
+    Here and in a `Store`, a layer is one of the model's `sections`.
+    """
 
     def __init__(self, groups: Layers, capacity: Capacity, is_static: bool) -> None:
-        self.groups, self.capacity, self.is_static = groups, capacity, is_static
+        self.groups, self.capacity, self.is_static = _by_section(groups), capacity, is_static
         self.rules = tuple(dict.fromkeys(group.rule for layer in groups for group in layer))
-        self.of_layer: list[Store | None] = [None] * len(groups)
+        self.of_layer: list[Store | None] = [None] * len(self.groups)
         self.kinds: Sequence[Hashable] | None = None  # layers of one kind may share a store
 
     def each(self) -> list[Store]:

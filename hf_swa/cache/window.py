@@ -59,6 +59,7 @@ class WindowCache(Cache):
         self.extent = Extent()  # a static cache does not keep it up
         self.recurrent: RecurrentStates | None = None
         self.is_past_switch = False  # its keys have longrope's second frequencies
+        self.has_cut_gradient = False  # keys that had one were packed
         self.is_torn = False  # a call has written to the stores and not finished
         if self.recording_from is not None:
             self.recording_from = 0
@@ -143,7 +144,7 @@ class WindowCache(Cache):
     def share_stores(self, kinds: Sequence[Hashable]) -> None:
         """For decoding: between the layers of one kind."""
         if self.stores.kinds is None and self.state is not None:
-            self.stores.kinds = kinds
+            self.stores.kinds = [*kinds, *kinds]  # of each section
             self._resize(self.capacity)
 
     def commit(self, state: BatchState) -> None:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from ..errors import InputError
+from ..spec.rounding import BITS
 from . import flash
 from .base import Backend
 from .cpu import Cpu
+from .packed import Packed
 from .portable import Portable
 
 BACKENDS = ("auto", "portable", "triton")
@@ -44,11 +46,14 @@ def choose(name: str, device: torch.device, dtype: torch.dtype, width: int, drop
 @torch.compiler.assume_constant_result
 def packs_decode(kernels: str) -> bool:
     """Which of the two descriptions of the cache `Backend.decode` takes."""
-    return kernels not in ("cpu", "portable")
+    return kernels not in ("cpu", "portable", *BITS)
 
 
 @functools.cache
 def backend(kernels: str) -> Backend:
+    """By a name from `choose`; or by a `kv_dtype`, to decode over entries in that format."""
+    if kernels in BITS:
+        return Packed(kernels)
     if kernels.startswith("triton+"):
         return _triton().Triton(backend(kernels.removeprefix("triton+")))
     return {"cpu": Cpu, "flash": flash.Flash, "portable": Portable}[kernels]()

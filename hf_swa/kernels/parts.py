@@ -90,6 +90,10 @@ class Parts:
             anchors.append(self._sinks(late, rule.window))
         return [*parts, self._part(bands, rule.window - 1, 0)._replace(anchors=anchors)]
 
+    def earlier(self, spans: list[Span]) -> list[tuple[Selection, slice, int]]:
+        """The queries that go on from cached tokens, their rows, and the number of those tokens."""
+        return [(self._select([(span.rows, span.columns)]), span.rows, span.start) for span in spans if span.start]
+
     def two_sided(self, spans: list[Span]) -> list[Part]:
         """An encoder's window lies on both sides, and global tokens see and are seen by every token."""
         whole = [_Block(span.rows, span.columns, span.columns) for span in spans]

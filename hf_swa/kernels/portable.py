@@ -13,7 +13,7 @@ SCORES = {"cpu": 2**20}  # in a block, so that it stays in the cache ...
 MOST_SCORES = 2**26  # ... or elsewhere keeps the device busy
 
 
-def _capped(scores: Tensor, softcap: float | None) -> Tensor:
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
     return scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
 
 
@@ -70,7 +70,7 @@ class Portable(Backend):
         out, lse = q.new_empty(q.shape), k.new_empty(q.shape[:3])
         for queries, keys, bias in _blocks(q, k.shape[2], mask):
             scores = _grouped(_wide(q[:, queries]) * softmax.scale, k.shape[1]) @ k[:, :, keys].mT
-            scores, count = _biased(_capped(scores, softmax.softcap), bias), queries.stop - queries.start
+            scores, count = _biased(capped(scores, softmax.softcap), bias), queries.stop - queries.start
             weights = scores.softmax(-1)
             lse[:, queries] = _ungrouped(scores.amax(-1) - weights.amax(-1).log(), count)
             if softmax.dropout:
@@ -86,7 +86,7 @@ class Portable(Backend):
         for queries, keys, bias in _blocks(q, k.shape[2], mask):
             qs, grads, outs, total = (_grouped(_wide(x[:, queries]), k.shape[1]) for x in (q, grad, out, lse))
             qs = qs * softmax.scale
-            scores = _capped(qs @ k[:, :, keys].mT, softmax.softcap)
+            scores = capped(qs @ k[:, :, keys].mT, softmax.softcap)
             slope = 1 - (scores / softmax.softcap).square_() if softmax.softcap else None
             weights = _biased(scores, bias).sub_(total[..., None]).exp_()
             dscores, used = grads @ v[:, :, keys].mT, weights
@@ -146,7 +146,7 @@ def _one_token(
     k, v = entries.as_strided(shape, strides, offset), entries.as_strided(shape, strides, offset + width)
     if not softcap and logits is None:
         return F.scaled_dot_product_attention(q, k, v, bias if biased else None, scale=scale)
-    scores = _capped((_wide(q) * scale) @ _wide(k).mT, softcap)
+    scores = capped((_wide(q) * scale) @ _wide(k).mT, softcap)
     scores = scores + bias if biased else scores
     if logits is not None:
         scores = torch.cat([scores, logits.reshape(1, heads, -1, 1).expand(batch, -1, -1, -1)], -1)

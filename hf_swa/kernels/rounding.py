@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec.rounding import SCALE_BYTES
+from ..spec.rounding import SCALE_BYTES, vector_bytes
 from .base import wide_dtype
 
 SIGNS_SEED = 0x9E3779B9  # vLLM's
@@ -19,19 +19,22 @@ SYMMETRIC = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}  
 
 
 @functools.cache
-def rotation(width: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """int4's matrix and its inverse: random signs, then a Hadamard transform, in blocks of a power of two."""
+def _rotation(width: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """int4's matrix and its inverse: random signs, then a Hadamard transform, in blocks of a power of two.
+
+    Its even outputs come first, as they are the low halves of the bytes.
+    """
     block, generator = width & -width, torch.Generator().manual_seed(SIGNS_SEED)
     signs = torch.full((block, 1), 0.5, dtype=torch.float32, device="cpu").bernoulli(generator=generator) * 2 - 1
     pair, hadamard = signs.new_tensor([[1, 1], [1, -1]]), signs.new_ones(1, 1)
     while len(hadamard) < block:
         hadamard = torch.kron(pair, hadamard)
     matrix = torch.block_diag(*[signs * hadamard] * (width // block)).to(device, dtype)
+    matrix = torch.cat([matrix[:, ::2], matrix[:, 1::2]], 1)
     return matrix, (matrix.T / block).contiguous()
 
 
-def pack(x: Tensor, kv_dtype: str) -> Tensor:
-    """From [..., width] to [..., bytes]."""
+def _pack(x: Tensor, kv_dtype: str) -> Tensor:
     codes, scale = _int4(x) if kv_dtype == "int4" else _symmetric(x.float(), *SYMMETRIC[kv_dtype])
     return torch.cat([codes.view(torch.uint8), scale.contiguous().view(torch.uint8)], -1)
 
@@ -46,33 +49,61 @@ def _symmetric(x: Tensor, dtype: torch.dtype, highest: float) -> tuple[Tensor, T
 
 def _int4(x: Tensor) -> tuple[Tensor, Tensor]:
     wide = wide_dtype(x)
-    x = (x.to(wide) @ rotation(x.shape[-1], wide, x.device)[0]).to(x.dtype).float()
+    x = (x.to(wide) @ _rotation(x.shape[-1], wide, x.device)[0]).to(x.dtype).float()
     below, above = x.amin(-1, keepdim=True).neg_().relu_(), x.amax(-1, keepdim=True).relu_()
     scale = above.add_(below).div_(15).clamp_(min=LEAST_SCALE)
     zero = below.div_(scale).add_(0.5).int()
-    codes = x.mul_(scale.reciprocal()).add_(zero).add_(0.5).clamp_(0, 15).to(torch.uint8)
-    return codes[..., ::2].add(codes[..., 1::2], alpha=16), scale.view(torch.int32) & -16 | zero
+    low, high = x.mul_(scale.reciprocal()).add_(zero).add_(0.5).clamp_(0, 15).to(torch.uint8).chunk(2, -1)
+    return low.add(high, alpha=16), scale.view(torch.int32) & -16 | zero
+
+
+def read_codes(packed: Tensor, kv_dtype: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Codes [..., width] and scales [..., 1], whose product is the vector on the codes' axes."""
+    words = packed if packed.shape[-1] % SCALE_BYTES == 0 else packed[..., -SCALE_BYTES:].clone()
+    bits = words.view(torch.int32)[..., -1:]
+    if kv_dtype != "int4":
+        return packed[..., :-SCALE_BYTES].view(SYMMETRIC[kv_dtype][0]).to(dtype), bits.view(torch.float32)
+    codes = packed.new_empty((*packed.shape[:-1], 2, packed.shape[-1] - SCALE_BYTES), dtype=dtype)
+    for half, nibbles in zip(codes.unbind(-2), (packed & 15, packed >> 4), strict=True):  # whole rows are faster
+        half.copy_(nibbles[..., :-SCALE_BYTES])
+    return codes.flatten(-2).sub_((bits & 15).to(dtype)), (bits & -16).view(torch.float32)
+
+
+def to_codes(q: Tensor, kv_dtype: str) -> Tensor:
+    """Queries whose products with keys on the codes' axes are those with the keys themselves."""
+    return q @ _rotation(q.shape[-1], q.dtype, q.device)[1].T if kv_dtype == "int4" else q
+
+
+def from_codes(x: Tensor, kv_dtype: str) -> Tensor:
+    return x @ _rotation(x.shape[-1], x.dtype, x.device)[1] if kv_dtype == "int4" else x
 
 
 def unpack(packed: Tensor, kv_dtype: str, dtype: torch.dtype) -> Tensor:
     """From [..., bytes] to [..., width]."""
-    codes, scale = packed[..., :-SCALE_BYTES], packed[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
-    wide = torch.promote_types(dtype, torch.float32)
-    if kv_dtype != "int4":
-        return codes.view(SYMMETRIC[kv_dtype][0]).to(wide).mul_(scale.view(torch.float32)).to(dtype)
-    bits = scale.view(torch.int32)
-    x = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).to(wide).sub_(bits & 15)
-    return (x @ rotation(x.shape[-1], wide, x.device)[1]).mul_((bits & -16).view(torch.float32)).to(dtype)
+    codes, scales = read_codes(packed, kv_dtype, torch.promote_types(dtype, torch.float32))
+    return from_codes(codes, kv_dtype).mul_(scales).to(dtype)
+
+
+@torch.library.custom_op("hf_swa::pack", mutates_args=())
+def _pack_operator(x: Tensor, kv_dtype: str) -> Tensor:
+    return _pack(x, kv_dtype).contiguous()
+
+
+@_pack_operator.register_fake
+def _(x: Tensor, kv_dtype: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], vector_bytes(x.shape[-1], kv_dtype, 0)), dtype=torch.uint8)
+
+
+def pack(x: Tensor, kv_dtype: str) -> Tensor:
+    """From [..., width] to [..., bytes]. A compiler gets an operator, as it would not keep the arithmetic."""
+    return (_pack_operator if torch.compiler.is_compiling() else _pack)(x.detach(), kv_dtype)
 
 
 @torch.library.custom_op("hf_swa::rounded", mutates_args=())
 def rounded(x: Tensor, kv_dtype: str) -> Tensor:
-    """What a cache gives back for `x`, [..., width]. The gradient passes straight through.
-
-    An operator, so that a compiler keeps its arithmetic.
-    """
+    """What a cache gives back for `x`, [..., width]. The gradient passes straight through."""
     with torch.autocast(x.device.type, enabled=False):
-        return unpack(pack(x, kv_dtype), kv_dtype, x.dtype).contiguous()
+        return unpack(_pack(x, kv_dtype), kv_dtype, x.dtype).contiguous()
 
 
 @rounded.register_fake

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from ..kernels.rounding import rounded
 from ..kernels.spec import AttentionSpec
 from .attachment import ModelAttention
 
@@ -25,18 +24,6 @@ class Plan(ABC):
 
     def finish(self, result: Tensor) -> None:  # noqa: B027
         """After the last layer."""
-
-
-def as_written(spec: AttentionSpec, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """With the keys and values of the heads that have a `kv_dtype` rounded. Such heads are a layer's last group."""
-    rule, heads = spec.groups[-1]
-    if rule.kv_dtype is None:
-        return k, v
-    if len(spec.groups) == 1:
-        return rounded(k, rule.kv_dtype), rounded(v, rule.kv_dtype)
-    index = torch.tensor(heads, device=k.device)
-    k, v = (x.index_copy(1, index, rounded(x.index_select(1, index), rule.kv_dtype)) for x in (k, v))
-    return k, v
 
 
 def check_heads(spec: AttentionSpec, k: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Attention for any number of tokens, with or without a cache."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -11,11 +11,15 @@ from ..cache import WindowCache
 from ..cache.slots import NOWHERE, Slots
 from ..cache.state import BatchState, Placement
 from ..cache.store import Store
+from ..cache.stores import sections
+from ..errors import UnsupportedError
 from ..kernels import flash, operators
 from ..kernels.layout import Layout, pack
+from ..kernels.rounding import pack as pack_entries
 from ..kernels.spec import AttentionSpec
 from .attachment import ModelAttention
-from .plan import Plan, as_written, check_heads
+from .heads import apart, as_written
+from .plan import Plan, check_heads
 
 SHORT = 128  # ragged batches up to this many columns, if within the window, go through one masked call
 
@@ -34,6 +38,15 @@ class Continuation(NamedTuple):
     counts: Tensor  # what they hold afterwards
 
 
+class _Section(NamedTuple):
+    """A call's keys and values, as they go into a store."""
+
+    store: Store
+    number: int
+    k: Tensor
+    v: Tensor
+
+
 class SpanPlan(Plan):
     """With a `depth`, only so many layers run, and the last of them only stores its keys."""
 
@@ -49,12 +62,13 @@ class SpanPlan(Plan):
         self.continuation, self.depth = continuation, depth
         self.packed = packed_layout(placement, before)
         self.shared: dict[int, list[Tensor]] = {}
-        self.is_fresh = False
+        self.is_fresh = self.is_cut_off = False
         self.short_mask: Tensor | None = None
         if not self.is_traced:
             self._look_at(Layout.of(self.packed, placement.indices.shape[1], before.sinks), placement.indices)
         if continuation is not None:
             cache, cached = continuation.cache, continuation.cached
+            self.is_cut_off = cache.has_cut_gradient and cached > 0
             slots = list(zip(cache.stores.rules, cache.stores.slots(), strict=True))
             self.reads = [_reads(each, before.counts, cached) for _, each in slots] if cached else []
             self.moves = cache.stores.moves(before.counts, continuation.counts) if cached else None
@@ -80,38 +94,59 @@ class SpanPlan(Plan):
     ) -> Tensor:
         spec, goes_on = self.model.specs[layer], self.continuation
         check_heads(spec, k)
-        k, v = as_written(spec, k, v)
         if not self.is_traced:  # a compiler forbids side effects in a recomputed layer
             self.layers_run += 1
         source = self.model.sources[layer] if self.model.sources else None
-        store = None if goes_on is None or source is not None else goes_on.cache.store(layer, goes_on.batch, k)
+        new = [] if goes_on is None or source is not None else self._sections(goes_on, layer, k, v)
         if self.depth is not None and layer + 1 >= self.depth:
-            self._write(store, layer, k, v)
+            self._write(new)
             raise DeepEnough
+        k, v = as_written(spec.groups, k), as_written(spec.groups, v)
         if self.is_fresh and logits is None and _sees_all(spec, k.shape[2]):
             out = _stock_attention(q, k, v, self.short_mask, not spec.two_sided, scale, dropout)
         else:
-            past = self._past(store, layer) if source is None else self.shared.get(source, [])
+            past = self._past(new, layer) if source is None else self.shared.get(source, [])
             seed = torch.randint(2**62, (), device="cpu") if dropout else None
             tensors = past, self.packed, self.model.frequencies.get(spec.frequencies), seed, logits
             out = operators.attend(q, k, v, *tensors, self.model.texts[layer], self.model.backend, scale, dropout)[0]
-        self._write(store, layer, k, v)
+            if self.is_cut_off and out.requires_grad:
+                _refuse_gradient() if self.is_traced else out.register_hook(_refuse_gradient)
+        self._write(new)
         return out
 
-    def _past(self, store: Store | None, layer: int) -> list[Tensor]:
-        if store is None or self.continuation is None or not self.reads:
+    def _sections(self, goes_on: Continuation, layer: int, k: Tensor, v: Tensor) -> list[_Section]:
+        cache, groups, pairs = goes_on.cache, self.model.specs[layer].groups, [(k, v)]
+        if kv_dtype := groups[-1].rule.kv_dtype:
+            if k.requires_grad or v.requires_grad:
+                cache.has_cut_gradient = True
+            *pairs, (k, v) = zip(apart(groups, k), apart(groups, v), strict=True)
+            pairs.append((pack_entries(k, kv_dtype), pack_entries(v, kv_dtype)))
+        numbered = zip(sections(cache.groups, layer), pairs, strict=True)
+        return [_Section(cache.store(number, goes_on.batch, k), number, k, v) for number, (k, v) in numbered]
+
+    def _past(self, new: list[_Section], layer: int) -> list[Tensor]:
+        if not new or self.continuation is None or not self.reads:
             return []
-        past = [store.read(block, self.reads[block.rule], self.continuation.rows) for block in store.blocks[layer]]
+        rows = self.continuation.rows
+        past = [x.store.read(block, self.reads[block.rule], rows) for x in new for block in x.store.blocks[x.number]]
         if layer in self.model.sources:  # later layers need it as it was before the write
             self.shared[layer] = [entries.clone() for entries in past]
         return past
 
-    def _write(self, store: Store | None, layer: int, k: Tensor, v: Tensor) -> None:
-        if store is not None and self.continuation is not None:
+    def _write(self, new: list[_Section]) -> None:
+        for store, number, k, v in new:
+            assert self.continuation is not None
             if self.moves is not None:
-                store.move(layer, *self.moves, self.continuation.rows)
+                store.move(number, *self.moves, self.continuation.rows)
             for slots in self.writes:
-                store.write(layer, slots, self.continuation.rows, k, v)
+                store.write(number, slots, self.continuation.rows, k, v)
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "no gradient flows through a cache with a kv_dtype to the earlier calls that filled it; train on the whole "
+        "text in one call, or fill the cache under torch.no_grad()"
+    )
 
 
 def packed_layout(placement: Placement, before: BatchState) -> Tensor:

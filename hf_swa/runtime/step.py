@@ -9,11 +9,15 @@ from torch import Tensor
 
 from ..cache import WindowCache
 from ..cache.store import Store
+from ..cache.stores import sections
 from ..kernels import operators
 from ..kernels.backends import backend, choose, packs_decode
 from ..kernels.memo import Memo
+from ..kernels.rounding import pack
+from ..kernels.spec import AttentionSpec
 from .attachment import ModelAttention
-from .plan import Plan, as_written, check_heads
+from .heads import apart, together
+from .plan import Plan, check_heads
 from .schedule import Schedule
 
 
@@ -33,23 +37,38 @@ class StepPlan(Plan):
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, logits: Tensor | None
     ) -> Tensor:
         self.layers_run += 1
-        if self.model.sources and (source := self.model.sources[layer]) is not None:
-            store, _, decode, where, sizes, softcap = self.layers[source]
-            return decode(q, store.entries, where, sizes, scale, softcap, logits)
+        spec, source = self.model.specs[layer], self.model.sources[layer] if self.model.sources else None
+        layer, both = (layer, torch.cat([k, v])) if source is None else (source, None)
         if layer not in self.layers:
-            self._begin(layer, k, logits is not None)
-        k, v = as_written(self.model.specs[layer], k, v)
-        store, rows, decode, where, sizes, softcap = self.layers[layer]
-        return decode(q, store.write_token(rows, k, v), where, sizes, scale, softcap, logits)
+            check_heads(spec, k)
+        if (kv_dtype := spec.groups[-1].rule.kv_dtype) is None:
+            return self._attend(spec, layer, q, both, scale, logits)
+        groups, nothing = spec.groups, [None] * len(spec.groups)
+        new: Any = nothing
+        if both is not None:
+            *new, last = apart(groups, both)
+            new.append(pack(last, kv_dtype))
+        each = nothing if logits is None else [x[0] for x in apart(groups, logits[None])]
+        parts = zip(sections(self.cache.groups, layer), apart(groups, q), new, each, strict=True)
+        return together(groups, [self._attend(spec, n, q, both, scale, logits) for n, q, both, logits in parts], 2)
+
+    def _attend(
+        self, spec: AttentionSpec, section: int, q: Tensor, both: Tensor | None, scale: float, logits: Tensor | None
+    ) -> Tensor:
+        """`both` is the new keys and then the values, unless an earlier layer has written them."""
+        if both is not None and section not in self.layers:
+            self._begin(spec, section, both, logits is not None)
+        store, rows, decode, where, sizes, softcap = self.layers[section]
+        entries = store.entries if both is None else store.write_token(rows, both)
+        return decode(q, entries, where, sizes, scale, softcap, logits)
 
     def finish(self, result: Tensor) -> None:
         for store, undo in self.unfinished:
             store.end_step(*undo, result)
 
-    def _begin(self, layer: int, k: Tensor, has_logits: bool) -> None:
-        spec, device, schedule = self.model.specs[layer], k.device, self.schedule
-        check_heads(spec, k)
-        store = self.cache.store(layer, k.shape[0], k)
+    def _begin(self, spec: AttentionSpec, section: int, both: Tensor, has_logits: bool) -> None:
+        device, schedule = both.device, self.schedule
+        store = self.cache.store(section, both.shape[0] // 2, both)
         rings, rotary = [schedule.rings[rule] for rule in store.rules_used], self.model.rotary(spec)
         rotation = None
         if rotary is not None and any(ring.anchors is not None for ring in rings):
@@ -58,7 +77,9 @@ class StepPlan(Plan):
         rows, undo = store.begin_step(schedule.table(is_wrapped, rotation is not None, device), rotation)
         if undo is not None:
             self.unfinished.append((store, undo))
-        kernels = choose(self.model.backend, device, k.dtype, k.shape[3], 0.0, bool(spec.softcap) or has_logits)
+        kernels = self.cache.stores.rules[store.rules_used[0]].kv_dtype or choose(
+            self.model.backend, device, both.dtype, both.shape[3], 0.0, bool(spec.softcap) or has_logits
+        )
         decode: Callable[..., Tensor] = lambda *arguments: operators.decode(*arguments, kernels)  # noqa: E731
         if not torch.compiler.is_compiling():  # the same, without the dispatcher's time
             decode = backend(kernels).decode
@@ -84,10 +105,12 @@ class StepPlan(Plan):
         ]
 
     def _bias(self, rule: int, like: Tensor) -> Tensor:
+        dtype = like.dtype if like.is_floating_point() else torch.float32
+
         def make() -> Tensor:
             if self.fewest >= self.seen[rule] and not self.schedule.slots[rule].pins:
                 return like.new_empty(0, 1, 1, self.seen[rule])
             lengths = self.schedule.lengths(like.device)[:, rule, None, None, None]
-            return (torch.arange(self.seen[rule], device=like.device) < lengths).to(like.dtype).log_()
+            return (torch.arange(self.seen[rule], device=like.device) < lengths).to(dtype).log_()
 
         return self.memo.once((rule, like.device, like.dtype), make)
