@@ -41,7 +41,8 @@ class Rounding:
 
         def nearby_round_trip(x):
             ours = x.detach().flatten(0, -2).double()
-            seen = torch.cat([y.flatten(0, -2) for y in self.seen if y.shape[-1] == x.shape[-1]]).double()
+            width = x.shape[-1]  # the patched model pads a narrower value
+            seen = torch.cat([y.flatten(0, -2)[:, :width] for y in self.seen if y.shape[-1] >= width]).double()
             distance, nearest = torch.cdist(ours, seen).min(1, keepdim=True)
             ours = torch.where(distance < 1e-3 * ours.norm(dim=1, keepdim=True), seen[nearest[:, 0]], ours)
             return round_trip(ours, kv_dtype).view(x.shape) + (x - x.detach())

@@ -153,9 +153,10 @@ def test_the_8b_shape_reads_128k_tokens_in_little_more_than_its_cache(share, mon
 
 @without_a_gpu
 @pytest.mark.parametrize("kind", ["growing", "static"])
-@pytest.mark.parametrize("given", [(), ("attention_mask", "position_ids")])
-def test_a_step_reads_nothing_back_and_calls_one_kernel_a_layer(kind, given):
-    model = hf_swa.patch(llama_8b(layers=3), window=64, full_heads={0: [1, 5], 2: range(8)})
+@pytest.mark.parametrize(("given", "kv_dtype"), [((), None), (("attention_mask", "position_ids"), None), ((), "int4")])
+def test_a_step_reads_nothing_back_and_calls_one_kernel_a_layer(kind, given, kv_dtype):
+    """Rounded heads take no flash kernel."""
+    model = hf_swa.patch(llama_8b(layers=3), window=64, full_heads={0: [1, 5], 2: range(8)}, kv_dtype=kv_dtype)
     cache = StaticCache(model.config, 400) if kind == "static" else None
     with fake_cuda.card() as card:
         mask = (torch.arange(100, device="cuda") >= integers(2, 1).cumsum(0) * 9).long()
@@ -166,7 +167,7 @@ def test_a_step_reads_nothing_back_and_calls_one_kernel_a_layer(kind, given):
             inputs = {"attention_mask": mask, "position_ids": integers(2, 1) + 99 + step}
             card.clear()
             model(integers(2, 1), past_key_values=cache, **{name: inputs[name] for name in given})
-            assert (card.reads, card.calls.count("_flash_attention_forward")) == (0, 3)
+            assert (card.reads, card.calls.count("_flash_attention_forward")) == (0, 2 if kv_dtype else 3)
 
 
 @without_a_gpu
