@@ -202,9 +202,10 @@ class Job:
         self._weights = [weakref.ref(weight) for weight in model.parameters()]
         return model
 
-    def load(self, source: ModelSource | None = None) -> Any:
+    def load(self, source: ModelSource | None = None, dtype: str | None = None) -> Any:
         """A fresh, unpatched model, once the last is freed. So no stage sees another's changes."""
-        return self._fresh(source or self.source, self.device, getattr(torch, self.dtype), self.options.load_in_4bit)
+        computed_in = getattr(torch, dtype or self.dtype)
+        return self._fresh(source or self.source, self.device, computed_in, self.options.load_in_4bit)
 
     def load_as_stored(self) -> Any:
         return self._fresh(self.source, machine.HOST, "auto")
@@ -217,7 +218,7 @@ class Job:
         def sample() -> list[list[list[int]]]:
             sizes = *self.sample_size, self.options.seed, self.memory.sampling_batch
             corpus = sample_corpus(self.load(author), self.source.tokenizer, *sizes)
-            return [[document.ids.tolist() for document in part] for part in corpus]
+            return [[document.ids.tolist() for document in part] for part in (corpus.train, corpus.held_out)]
 
         return Corpus(*([Document(np.array(ids)) for ids in part] for part in self.output.stage("samples", sample)))
 

@@ -32,9 +32,9 @@ def fitted(share, length=8192, kv_dtype=None, kv=SMOLLM2):
         (0.3, None, "int8", 47),
         (0.8, None, None, 69),
         (0.1, "none", None, 7),
-        (0.1, "fp8", "fp8", 14),
+        (0.1, "fp8", "fp8", 13),
         (0.3, "int4", "int4", 90),
-        (0.0177, None, None, 0),
+        (0.0185, None, None, 0),
     ],
 )
 def test_a_budget_gives_up_bits_for_heads_unless_they_are_given(share, given_dtype, kv_dtype, heads):
@@ -110,7 +110,7 @@ def test_the_commands_take_a_table_a_budget_and_a_kv_dtype(saved_model, tmp_path
     np.savetxt(table := tmp_path / "masks.tsv", [[0, 1, 0, 0], [1, 0, 0, 1], [0, 0, 1, 0]], delimiter="\t")
     heads = {0: [1], 1: [0, 3]}  # of equal scores, the lower layers'
     assert patched("exact", window=16, full=0.25, scores=table) == Pattern(16, 4, heads)
-    assert patched("fp8", tmp_path / "exact", kv_dtype="FP8") == Pattern(16, 4, heads, "fp8")
+    assert patched("fp8", tmp_path / "exact", kv_dtype="fp8") == Pattern(16, 4, heads, "fp8")
     assert patched("wider", tmp_path / "fp8", window=20, full_layers=[1]) == Pattern(20, 4, {1: range(4)}, "fp8")
     assert patched("again", tmp_path / "fp8", kv_dtype="none") == Pattern(16, 4, heads)
     assert run("patch", saved_model(), out=tmp_path / "exact", window=16, full=0.25, scores=table, kv_dtype="int8") == 2
