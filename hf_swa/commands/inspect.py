@@ -11,10 +11,11 @@ from ..models.context import contexts, rope_scaling
 from ..models.inspection import model_spec
 from ..models.parts import is_encoder
 from ..models.spec import ModelSpec
-from ..planning.footprint import kv_shape
+from ..planning.footprint import Footprint, kv_shape, stored_dtype
 from ..spec.budget import Scores
 from ..spec.layers import own_groups
 from ..spec.pattern import Layers, Pattern, Rule, receptive_field
+from ..spec.serving import Card
 from ..spec.sizes import KVShape, size
 from .options import Options
 from .patterns import asks_for_pattern, requested_pattern
@@ -50,12 +51,14 @@ def inspect(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "before": _figures(spec, kv, own_groups(spec.layers), length),
     }
     if not asks:
-        return facts
+        return facts | _serving(given, config, kv, length, {"before": None})
     pattern, budget = requested_pattern(given, config, spec, calibrates=False)
     if budget:
         pattern = budget.choose(Scores.read(given.scores, kv, given.unit) if given.scores else None)
+    facts |= _serving(given, config, kv, length, {"before": None, "after": pattern})
     return facts | {
         "window": pattern.window,
+        "kv_dtype": pattern.kv_dtype,
         "sinks": pattern.sinks,
         "full_heads": pattern.num_full_heads,
         "full_head_pairs": Rule(None).pairs(length),
@@ -77,6 +80,17 @@ def _figures(spec: ModelSpec, kv: KVShape, layers: Layers, length: int) -> dict[
         "receptive_field": None if spec.is_recurrent else receptive_field(tuple(filter(None, layers))),
         "kv_bytes": kv.seen(layers, length),
     }
+
+
+def _serving(given: Options, config: Any, kv: KVShape, length: int, sides: dict[str, Pattern | None]) -> dict[str, Any]:
+    """The requests that vLLM holds at once."""
+    if given.card_memory is None:
+        if given.ranks:
+            raise InputError("ranks needs card_memory, as in --card-memory 80GiB")
+        return {}
+    card = Card(given.card_memory, given.ranks or 1, Footprint(config, stored_dtype(config)).weights)
+    requests = {side: card.requests(kv, config.model_type, pattern, length) for side, pattern in sides.items()}
+    return {"serving": {"card_bytes": card.memory, "ranks": card.ranks, "cache_bytes": card.room, "requests": requests}}
 
 
 def _picture(pattern: Pattern, length: int) -> list[str]:
@@ -111,10 +125,14 @@ def _as_text(facts: dict[str, Any]) -> str:
         ["Receptive field", *(number(side["receptive_field"], "whole text") for side in both)],
         ["KV cache", *(size(side["kv_bytes"]) for side in both)],
     ]
+    if serving := facts.get("serving"):
+        cards = f"{serving['ranks']} x {size(serving['card_bytes'])}"
+        rows.append([f"Requests in vLLM on {cards}", *(f"{count:,.1f}" for count in serving["requests"].values())])
     if "after" not in facts:
         return "\n\n".join([*parts, columns(rows), "Give --window to see what a pattern changes."])
     rows.insert(1, ["Attended pairs, one head", f"{facts['full_head_pairs']:,}", f"{facts['windowed_head_pairs']:,}"])
     heads = f"{facts['full_heads']} of {sum(facts['stored_heads'])} KV heads full"
+    heads += f", in {facts['kv_dtype']}" if facts["kv_dtype"] else ""
     legend = "The mask, with queries down and keys across. # is seen; . is seen only by full heads:"
     picture = "\n".join("  " + " ".join(row) for row in facts["mask"])
     title = f"Window {facts['window']:,}, {facts['sinks']} sinks, {heads}.\n{columns(rows)}"

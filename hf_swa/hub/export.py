@@ -15,6 +15,7 @@ from transformers import LlamaConfig, MinistralConfig, MistralConfig
 
 from ..errors import InputError, UnsupportedError
 from ..evaluation.reading import Reader
+from ..hf.architectures import as_auto
 from ..hf.config import without_pattern
 from ..hf.files import CONFIG, SEEN, weight_files
 from ..hf.patching import patch
@@ -28,6 +29,9 @@ from .source import ModelSource
 COMPARED, TOLERANCE = 32, 1e-3  # positions, and the largest difference as a share of the largest logit
 # These have no window by layer, and another architecture that has one takes their weights.
 STAND_INS = dict.fromkeys((LlamaConfig, MistralConfig), (MinistralConfig, "MinistralForCausalLM"))
+# vLLM is tested to follow these types' windows: those with one for every layer, and those with one for some.
+FOLLOWED_BY_LAYER = {"gemma2", "ministral", "qwen2", "qwen2_moe", "smollm3"}
+FOLLOWED = FOLLOWED_BY_LAYER | {"mixtral", "phi3", "qwen3", "qwen3_moe"}
 SAMPLE = "Tokenizers must agree: 1,234.56 naïve 東京\n\n  def f(x):\treturn x"
 
 
@@ -41,24 +45,35 @@ def export(model: str | os.PathLike[str], *, out: str | os.PathLike[str], device
     config, where = stock_config(source, source.pattern), machine.Processes(device).device
     files = Path(snapshot_download(source.path, revision=source.revision) if source.on_hub else source.path)
     names = weight_files(files) + [name for name in ("generation_config.json", SEEN) if (files / name).exists()]
-    is_new = not folder.exists()
+    is_new, architecture = not folder.exists(), config.architectures[0]
+    config.architectures = _for_engines(config)
     try:
         with staged(folder) as staging:
             for name in names:
                 shutil.copyfile(files / name, staging / name)
             (staging / CONFIG).write_text(config.to_json_string(), encoding="utf-8")
             source.save_beside_weights(staging)
-            return {"architecture": config.architectures[0], **_compare(source, staging, where)}
+            return {"architecture": architecture, **_compare(source, staging, where)}
     except BaseException:
         if is_new and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
         raise
 
 
+def _for_engines(config: Any) -> list[str] | None:
+    """An engine's own class may ignore the windows, as vLLM's does for some of Qwen3's layers. Given only an Auto
+    class, it runs Transformers' code or stops."""
+    is_mixed = len(set(getattr(config, "layer_types", None) or ())) > 1
+    is_followed = config.model_type in (FOLLOWED_BY_LAYER if is_mixed else FOLLOWED)
+    return config.architectures if is_followed else as_auto(config.architectures, type(config))
+
+
 def stock_config(source: ModelSource, pattern: Pattern) -> Any:
     """A config under which stock Transformers gives each layer the pattern's window."""
     config, spec = without_pattern(source.config), source.spec
     kind, layers = config.model_type, spec.resolve(pattern)
+    if any(rule.kv_dtype for groups in layers for rule, _ in groups):
+        raise UnsupportedError(f"no stock architecture rounds its cache to {pattern.kv_dtype}; vLLM serves it as it is")
     if type(config) in STAND_INS and any(getattr(config, name, False) for name in ("attention_bias", "mlp_bias")):
         raise UnsupportedError("this model has biases and Ministral has none, so no pattern can be exported")
     # A stock model has one width of window, which the layers that have their own must share.

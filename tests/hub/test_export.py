@@ -38,6 +38,7 @@ def test_an_export_is_stock_and_exact(family, full_layers, kind, saved_model, tm
     [
         ("llama", {}, hf_swa.Pattern(5, 4), "sink tokens.*--window 5 --sinks 0 --unit layer"),
         ("llama", {}, hf_swa.Pattern(5, 0, {0: [1]}), "mixes full and windowed heads.*--unit layer"),
+        ("llama", {}, hf_swa.Pattern(5, 0, {0: range(4)}, "int8"), "rounds its cache to int8"),
         ("llama", {"attention_bias": True}, hf_swa.Pattern(5, 0), "biases"),
         ("gpt2", {}, hf_swa.Pattern(5, 0), "no stock architecture computes gpt2"),
         ("gemma3_text", {}, hf_swa.Pattern(9, 0), "no stock architecture computes gemma3_text"),

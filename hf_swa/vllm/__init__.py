@@ -1,0 +1,1 @@
+"""The vLLM plugin. vLLM imports `plugin` through its entry point; nothing else in the package imports this folder."""
