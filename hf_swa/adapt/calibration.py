@@ -75,6 +75,7 @@ def calibrate(
     unit: str = "head",
     kv_budget: str | float | None = None,
     kv_length: int | None = None,
+    kv_dtype: str | None = None,
     data: str | os.PathLike[str] | None = None,
     column: str | None = None,
     effort: str = DEFAULT_EFFORT,
@@ -89,6 +90,7 @@ def calibrate(
         full: At most this share of the KV heads stays full. Default 0.25.
         unit: "head", or "layer" to keep whole layers full.
         kv_budget: Instead of `full`: the cache's size at `kv_length` tokens, as "2GiB" or a share of the unpatched.
+        kv_dtype: What full heads are rounded to, or "none". By default none, or what `kv_budget` chooses.
         data: A file or Hub dataset to hide facts in, read from `column`. By default, the model's own samples.
         effort: "low", "medium", "high" or "max": how much text is sampled, and the default of `calibration_steps`.
         scores: A file of scores from an earlier run, so that none is needed now.
@@ -96,8 +98,8 @@ def calibrate(
     """
     top, spec, start = transformers_models(model)[0], model_spec(model), Pattern(window, sinks)
     check_has_effect(spec, start)
-    budget, unaffected = Budget(kv_shape(spec, top.config), start, unit, full, kv_budget, kv_length), window + sinks
-    level = effort_named(effort)
+    budget = Budget(kv_shape(spec, top.config), start, unit, full, kv_budget, kv_length, kv_dtype)
+    level, unaffected = effort_named(effort), window + sinks
     steps = level.calibration_steps if calibration_steps is None else calibration_steps
     steps = whole_number("calibration_steps", steps, 1)
     if spec.is_encoder and scores is None:

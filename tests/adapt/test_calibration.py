@@ -84,7 +84,7 @@ def test_stored_scores_serve_any_budget_without_running_the_model(text_file, tmp
 def test_a_memory_budget_holds_for_the_real_cache_and_is_used_up(budget, limit, text_file):
     model = small()
     pattern = hf_swa.calibrate(
-        model, TOKENIZER, 16, kv_budget=budget, kv_length=250, data=text_file, calibration_steps=2
+        model, TOKENIZER, 16, kv_budget=budget, kv_length=250, kv_dtype="none", data=text_file, calibration_steps=2
     )
     used = hf_swa.patch(model, pattern)(tokens(1, 250)).past_key_values.nbytes
     assert used == kv_shape(hf_swa.model_spec(model), model.config).allocated(pattern, 250)
