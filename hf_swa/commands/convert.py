@@ -29,7 +29,7 @@ def convert(
     job = Job("convert", out, *with_recipe("convert", model, recipe, options))
     training, evaluation = TrainSpec(job), EvalSpec(job, base=job.source)
     with job.running(training, evaluation):  # a stage that `out` already holds is not run again
-        set_aside_stale_results(job)
+        set_aside_stale_results(job, evaluation)
         pattern = choose_pattern(job)
         adapter = train_lora(job, training, pattern)
         if not job.processes.is_main:

@@ -1,24 +1,36 @@
 """What an evaluation asks of every model, from the options."""
 
 import hashlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..console import say
+from ..data import shipped
 from ..data.corpus import prose
+from ..data.files import Data
 from ..data.prompts import encode, has_chat_format, is_chat_model
+from ..data.seen import Seen
 from ..data.tasks import TASKS, USER_TASKS, Case, Design, whole_words
+from ..data.traffic import Limits, Prompt, read_prompts
 from ..errors import InputError
 from ..evaluation.grid import Grid
-from ..evaluation.results import OWN_SAMPLES
+from ..evaluation.perplexity import piece_size
+from ..evaluation.rivals import NAMES
 from ..hub.source import ModelSource
+from ..spec.layers import all_full
+from ..spec.pattern import Pattern
 from .job import Job
 from .options import Options, refuse_unknown
 from .output import as_json
+from .patterns import Variant
 
 LONGEST = 2**22
-# The model's own samples are the base's, and their length follows the window.
-CHANGE_OWN_TEXT = {"base", "window", "sinks"}
+SEGMENTS = 4  # of the longest length, for the perplexity
+SPOT_CHECKS = ("many-shot", "key-value")  # kinds of task that training never practises
+NEW_TOKENS, MOST_PROMPTS = 64, 100
 HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
 
@@ -29,8 +41,19 @@ class EvalSpec:
         self.job, options, tokenizer = job, job.options, base.tokenizer
         sources = [base, job.source, *(variant.source for variant in job.variants)]
         self.base, self.samples = base, options.samples or job.effort.samples
+        self.spot_samples = options.samples or max(self.samples // 2, min(self.samples, 4))
+        self.has_own_variant = job.patches or base is not job.source
+        self.count = self.has_own_variant + len(job.variants)  # of variants
+        for name in ("fail_under", "prompts"):
+            if getattr(options, name) is not None and not self.count:
+                raise InputError(
+                    f"{name} compares with the unpatched model; give a --window, a pattern or a checkpoint"
+                )
+        if not options.prompts and (options.max_new_tokens or options.max_prompts):
+            raise InputError("max_new_tokens and max_prompts apply to your own prompts; give --prompts")
+        seen = job.seen(*sources) if job.data or options.prompts else Seen()
         if job.data:
-            job.data = job.data.without(job.seen(*sources))
+            job.data = job.data.without(seen)
         vocabulary = tokenizer.get_vocab()
         if other := next((each for each in sources if each.tokenizer.get_vocab() != vocabulary), None):
             raise InputError(f"{base.path} has another tokenizer than {other.path}, so they cannot be compared")
@@ -55,13 +78,18 @@ class EvalSpec:
             raise InputError(f"a length of {self.lengths[0]} tokens is too short to hold a needle and its question")
         if self.tasks[0] in USER_TASKS and not self.grid.fits(self.tasks[0], self.longest):
             raise InputError(f"your {self.tasks[0]} cannot fit in {self.longest} tokens; give longer --lengths")
+        is_default = job.command == "convert" and self.tasks == ["multikey"] and not options.needle_tasks
+        self.spot_checks = [task for task in SPOT_CHECKS if is_default and self.grid.fits(task, self.longest)]
+        self.rivals = rivals_of(base) if self.count and options.rivals is not False else []
+        self.prompts = self._read_prompts(options.prompts, context, seen) if options.prompts else []
         held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
         self.on_data = held_out > job.unaffected + 1
         if job.data and not self.on_data:
             reason = f"{options.data} has only {held_out:,} held-out tokens that were not used in training"
             if job.command != "convert":
                 raise InputError(f"{reason}, and the window takes {job.unaffected + 2:,}; evaluate on other text")
-            say(f"{reason}, so the evaluation uses the model's own samples.")
+            say(f"{reason}, so the evaluation uses {shipped.NAME}.")
+        self.shipped = None if self.on_data else shipped.ShippedText(tokenizer)
         if (options.stream_length or 0) > held_out:
             raise InputError(f"stream_length needs that many held-out tokens of --data, and there are {held_out:,}")
         self.max_length = options.max_length or min(max(self.longest, 8192), context)
@@ -73,12 +101,40 @@ class EvalSpec:
             self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
             self.harness.check(self.max_length, options.num_fewshot)
         job.identity |= {  # files count by their content, or by their size and date
-            "questions": hashlib.sha256(as_json(job.cases)).hexdigest() if job.cases else None,
+            "questions": _hashed(job.cases) if job.cases else None,
+            "prompts": _hashed([prompt[1:] for prompt in self.prompts]) if self.prompts else None,
             "variants": [[source.fingerprint(), repr(pattern)] for _, source, pattern in job.variants] or None,
             "base": None if base is job.source else [base.path, base.fingerprint()],
             "include_path": self._digest(Path(options.include_path)) if options.include_path else None,
             "tasks": [*options.tasks, self.harness.digest()] if options.tasks else None,
         }
+
+    def _read_prompts(self, name: str, context: int, seen: Seen) -> list[Prompt]:
+        """The options that describe --data describe the prompts too, unless those are another file."""
+        options = self.job.options
+        data = Data(name, exclude=self.job.output.path)
+        if options.data is None or Path(options.data).resolve() == Path(name).resolve():
+            data = data._replace(column=options.column, config=options.data_config, split=options.data_split)
+        limits = Limits(context, options.max_new_tokens or NEW_TOKENS, options.max_prompts or MOST_PROMPTS)
+        return read_prompts(data, self.base.tokenizer, self.chat, limits, seen, options.seed)
+
+    @cached_property
+    def text(self) -> list[int]:
+        """To hide facts in."""
+        if self.shipped:
+            return self.shipped.prose()
+        assert self.job.data
+        return prose(self.job.data.held_out, self.base.tokenizer).tolist()
+
+    @cached_property
+    def pieces(self) -> list[int]:
+        """For the perplexity."""
+        size = piece_size(self.base.tokenizer, self.longest)
+        return self.shipped.pieces(size, SEGMENTS) if self.shipped else self.text
+
+    @cached_property
+    def text_digest(self) -> str:
+        return hashlib.sha256(np.array(self.text + self.pieces, np.int32).tobytes()).hexdigest()
 
     def _digest(self, folder: Path) -> str:
         """Of the tasks' definitions and code. Their documents are in the harness's own digest."""
@@ -91,17 +147,25 @@ class EvalSpec:
         job, options = self.job, self.job.options
         if not job.processes.is_main or ((job.output.path / "results.json").exists() and not job.changed):
             return {}
-        own = job.patches or self.base is not job.source
-        sources = [self.base, *[job.source] * own, *(variant.source for variant in job.variants)]
-        count, length = job.sample_size
-        on_data = job.data and self.on_data and sum(len(document.ids) for document in job.data.held_out)
-        has_samples = job.output.is_done("samples") and not job.changed & CHANGE_OWN_TEXT
+        sources = [self.base, *[job.source] * self.has_own_variant, *(variant.source for variant in job.variants)]
+
+        def passes(tasks: list[str]) -> float:
+            return sum((TASKS | USER_TASKS)[task].passes for task in tasks)
+
+        spot = self.spot_samples * passes(self.spot_checks)
+        rival = spot + self.spot_samples * passes(self.tasks) + SEGMENTS
+        sizes = [prompt.most_tokens for prompt in self.prompts]
         return {
-            "documents": count * (not on_data and not has_samples),
             "sides": tuple(source.config for source in sources),
             "lengths": tuple(self.lengths),
-            "readings": self.samples * sum((TASKS | USER_TASKS)[task].passes for task in self.tasks),
-            "text_length": on_data or count * length // 4,
+            "readings": self.samples * passes(self.tasks),
+            "passes": (
+                (self.longest, len(sources) * spot + len(self.rivals) * rival),
+                *((size, len(sources) + len(self.rivals) + 1) for size in sizes),
+            ),
+            "decoded": sum(prompt.room for prompt in self.prompts if not prompt.reply),
+            "prompt_length": max(sizes, default=0),
+            "text_length": max(len(self.text), len(self.pieces)),
             "stream_length": options.stream_length,
             "max_length": self.max_length * bool(options.tasks),
             "task_batch_size": options.task_batch_size or 1,
@@ -111,8 +175,11 @@ class EvalSpec:
         options, design = self.job.options, self.design
         harness = {name: getattr(options, name) for name in (*HARNESS_OPTIONS, "task_metadata") if options.tasks}
         return harness | {
-            "text": "held-out text from --data" if self.on_data else OWN_SAMPLES,
-            "needle_tasks": self.tasks,
+            "text": "held-out text from --data" if self.on_data else shipped.NAME,
+            "needle_tasks": self.tasks + self.spot_checks,
+            "spot_checks": self.spot_checks,
+            "spot_samples": self.spot_samples if self.spot_checks or self.rivals else None,
+            "max_new_tokens": options.max_new_tokens or NEW_TOKENS if self.prompts else None,
             "questions_in_file": len(design.documents) or None,
             "lengths": self.lengths,
             "depths": list(design.depths),
@@ -124,6 +191,20 @@ class EvalSpec:
             "threshold": options.threshold or 0.9,
             "seed": options.seed,
         }
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.sha256(as_json(value)).hexdigest()
+
+
+def rivals_of(base: ModelSource) -> list[Variant]:
+    """The model with every head full and rounded, in each format that it takes."""
+    layers = base.known_spec.layers if base.known_spec else ()
+    return [
+        Variant(name, base, all_full(Pattern(1, 0, kv_dtype=kv_dtype), layers))
+        for kv_dtype, name in NAMES.items()
+        if layers and (kv_dtype != "int4" or all(layer.takes_int4 for layer in layers))
+    ]
 
 
 def design_of(options: Options, tokenizer: Any, window: int, documents: list[Case]) -> Design:

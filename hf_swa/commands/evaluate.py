@@ -2,6 +2,7 @@
 
 import functools
 import math
+import platform
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +12,6 @@ import torch
 
 from .. import __version__
 from ..console import progress, say
-from ..data.corpus import prose
 from ..errors import InputError
 from ..evaluation.cost import cost
 from ..evaluation.grid import KINDS
@@ -23,7 +23,6 @@ from ..evaluation.summary import as_text
 from ..hf import fingerprint
 from ..hf.config import BASE_KEY
 from ..hf.files import read_json, stored_weights, weights_digest
-from ..hf.patching import patch
 from ..hub.licence import licence_of
 from ..hub.source import ModelSource
 from ..models.context import contexts
@@ -32,18 +31,21 @@ from ..planning.footprint import kv_shape
 from ..spec import formats
 from ..spec.pattern import Pattern
 from .calibrate import choose_pattern
-from .eval_spec import CHANGE_OWN_TEXT, HARNESS_OPTIONS, EvalSpec
+from .eval_prompts import PromptStages, lazy_reader
+from .eval_spec import HARNESS_OPTIONS, SEGMENTS, EvalSpec
 from .job import Job
 from .output import WORK, Location, as_json, read_record, written
 from .patterns import Variant
 from .report import check_quality, write_report
 
 SHORT_CONTEXT = 1024  # with only longer lengths, this one is measured too, to set the threshold
-SEGMENTS = 4
 # The flags that leave the needle grid and the perplexities as they are.
 ONLY_HARNESS = {"tasks", "include_path", "task_metadata", "task_batch_size", "max_length", *HARNESS_OPTIONS} - {
     "apply_chat_template"
 }
+ONLY_PROMPTS = {"prompts", "max_new_tokens", "max_prompts"}
+Stage = Callable[..., Any]
+Cell = tuple[str, int, int]  # a task, a length and how many samples
 
 
 def evaluate(model: Location, *, out: Location, **options: Any) -> Results:
@@ -51,11 +53,9 @@ def evaluate(model: Location, *, out: Location, **options: Any) -> Results:
     job = Job("eval", out, model, options)
     base = ModelSource(job.options.base) if job.options.base else _recorded_base(job.source)
     spec, variants = EvalSpec(job, base), job.variants
-    if job.options.fail_under is not None and not (job.patches or variants or base is not job.source):
-        raise InputError("fail_under compares with the unpatched model; give a --window, a pattern or a checkpoint")
     with job.running(spec):
-        set_aside_stale_results(job)
-        if job.patches or base is not job.source:
+        set_aside_stale_results(job, spec)
+        if spec.has_own_variant:
             pattern = choose_pattern(job) if job.patches else None
             name = job.source.name if pattern == job.source.pattern else f"window {job.start.window}"
             variants = [Variant(name, job.source, pattern), *variants]
@@ -96,15 +96,15 @@ def _is_unchanged(base: ModelSource, made: Path, stamp: str) -> bool:
     return bool(stored_weights(folder)) and measured == weights_digest(folder)
 
 
-def set_aside_stale_results(job: Job) -> None:
-    """Format 1 asked other questions, so its stages are never mixed with today's."""
+def set_aside_stale_results(job: Job, spec: EvalSpec) -> None:
+    """Stages are never mixed with those on another text, such as an earlier release or another Python had."""
     output, changed = job.output, job.changed
-    stages = ["side-*", "curve-*", "model", "versions"]
+    stages = ["side-*", "curve-*", "prompts-*", "model", "versions", "text"]
     if not (output.previous and job.processes.is_main):
         return
-    if output.previous.chosen and changed <= ONLY_HARNESS | {"threshold"}:
-        stages = ["side-*-lm-eval-*"] * bool(changed & ONLY_HARNESS)
-    stages += ["samples"] * bool(changed & CHANGE_OWN_TEXT)
+    is_same = output.is_done("text") and output.result("text") == spec.text_digest
+    if is_same and changed <= ONLY_HARNESS | ONLY_PROMPTS | {"threshold", "rivals"}:
+        stages = ["side-*-lm-eval-*"] * bool(changed & ONLY_HARNESS) + ["prompts-*"] * bool(changed & ONLY_PROMPTS)
     files = ["README.md"] * (job.command == "convert") + ["report.html", *PICTURES, "results.json"]
     if folder := output.forget(stages, files * bool(changed)):
         say(f"Evaluating again, with a different {', '.join(sorted(changed))}. The last results are in {folder}")
@@ -124,12 +124,14 @@ class _Evaluator:
 
     def __init__(self, job: Job, spec: EvalSpec) -> None:
         self.job, self.spec, self.base = job, spec, spec.base
-        corpus = job.data if job.data and spec.on_data else job.own_samples(self.base)
-        self.text: list[int] = prose(corpus.held_out, self.base.tokenizer).tolist()
+        self.text = spec.text
+        job.output.stage("text", lambda: spec.text_digest)
 
     def results(self, variants: list[Variant], settings: dict[str, Any]) -> Results:
         job, before = self.job, Variant(self.base.name, self.base, None)
         sides = [self._side(f"side-{index}", side) for index, side in enumerate([before, *variants])]
+        rivals = [self._rival(f"side-rival-{index}", rival) for index, rival in enumerate(self.spec.rivals)]
+        prompts = PromptStages(job, self.spec).results(variants, self.spec.rivals) if self.spec.prompts else None
         chosen = {"samples": self.spec.samples, "tokens_of_text": len(self.text), "dtype": job.dtype}
         chosen |= {"effort": job.options.effort, "weights": "4-bit (NF4)" if job.options.load_in_4bit else None}
         return {
@@ -141,6 +143,8 @@ class _Evaluator:
             "before": sides[0],
             "after": sides[1] if variants else None,
             "variants": sides[2:],
+            "rivals": rivals,
+            "prompts": prompts,
             "by_position": self._curves(before, variants),
         }
 
@@ -157,51 +161,60 @@ class _Evaluator:
 
     def _environment(self) -> dict[str, str]:
         libraries = {name: version(name) for name in ("transformers", "torch", "peft", "lm_eval")}
-        return {"hardware": machine.describe(self.job.device), "hf_swa": __version__, **libraries}
+        ours = {"hf_swa": __version__, "python": platform.python_version()}
+        return {"hardware": machine.describe(self.job.device), **ours, **libraries}
 
-    def _reader(self, side: Variant) -> Callable[[], Reader]:
-        """Loads the model if a stage needs it, and after the previous one has been freed."""
-
-        @functools.cache
-        def load() -> Reader:
-            model = self.job.load(side.source)
-            return Reader(patch(model, side.pattern) if side.pattern else model)
-
-        return load
-
-    def _side(self, key: str, side: Variant) -> dict[str, Any]:
-        job, reader, source = self.job, self._reader(side), side.source
+    def _stages(self, key: str, side: Variant) -> Stage:
+        """Each is given a reader of the side's model."""
+        reader = lazy_reader(self.job, side)
 
         def stage(name: str, compute: Callable[..., Any], *arguments: Any) -> Any:
-            return job.output.stage(f"{key}-{name}", torch.no_grad()(lambda: compute(reader(), *arguments)))
+            return self.job.output.stage(f"{key}-{name}", torch.no_grad()(lambda: compute(reader(), *arguments)))
 
-        takes_any = side.pattern and source.spec.is_endless(side.pattern) and source.outruns_context
-        limit = None if takes_any else source.context
-        lengths = [length for length in self.spec.lengths if length <= (limit or length)]
-        short = [SHORT_CONTEXT] * (lengths[0] > SHORT_CONTEXT)
-        cells = [(task, length) for length in short + lengths for task in self.spec.tasks]
-        measured: dict[str, Any] = {
-            "name": side.name,
-            "pattern": side.pattern and side.pattern.to_dict(),
-            "limit": limit,
-            "shape": _shape(source) if side.pattern else None,
-            "weights": weights_digest(side.source.folder()),
-        }
-        asked = self.spec.samples, self.text, math.inf if source.outruns_context else source.context
-        total = self.spec.samples * sum(length for _, length in cells)
+        return stage
+
+    def _basics(self, stage: Stage, side: Variant, cells: list[Cell], kinds: tuple[str, ...]) -> dict[str, Any]:
+        """What is measured of rivals too."""
+        spec, source = self.spec, side.source
+        measured: dict[str, Any] = {"name": side.name, "pattern": side.pattern and side.pattern.to_dict()}
+        asked = self.text, math.inf if source.outruns_context else source.context, kinds
+        total = sum(length * samples for _, length, samples in cells)
         with progress(f"Needle grid, {side.name}", "token", total=total) as bar:
-            for task, length in cells:
-                records = stage(f"{task}-{length}", self.spec.grid.measure, task, length, *asked)
-                measured |= {kind: measured.get(kind, []) + records[kind] for kind in KINDS}
-                bar.update(self.spec.samples * length)
-        pieces = self.base.tokenizer, self.text, self.spec.longest, job.unaffected, SEGMENTS
-        costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
-        tasks = [
-            stage(f"lm-eval-{i}", self._lm_eval, name, side.pattern) for i, name in enumerate(job.options.tasks or [])
-        ]
+            for task, length, samples in cells:
+                records = stage(f"{task}-{length}", spec.grid.measure, task, length, samples, *asked)
+                measured |= {kind: measured.get(kind, []) + records[kind] for kind in kinds}
+                bar.update(length * samples)
+        pieces = self.base.tokenizer, spec.pieces, spec.longest, self.job.unaffected, SEGMENTS
+        kv = source.known_spec and kv_shape(source.spec, source.config)
+        stated = dict.fromkeys([spec.longest, self.job.options.kv_length or spec.longest])
         return measured | {
             "perplexity": stage("perplexity", perplexity, *pieces),
-            "kv_bytes": costs[lengths.index(self.spec.longest)]["kv_bytes"],
+            "cache_bytes": [{"length": n, "bytes": kv.allocated(side.pattern, n)} for n in stated if kv],
+        }
+
+    def _spot(self, tasks: list[str]) -> list[Cell]:
+        return [(task, self.spec.longest, self.spec.spot_samples) for task in tasks]
+
+    def _rival(self, key: str, side: Variant) -> dict[str, Any]:
+        cells = self._spot(self.spec.tasks + self.spec.spot_checks)
+        return self._basics(self._stages(key, side), side, cells, ("needle",))
+
+    def _side(self, key: str, side: Variant) -> dict[str, Any]:
+        spec, source, stage = self.spec, side.source, self._stages(key, side)
+        takes_any = side.pattern and source.spec.is_endless(side.pattern) and source.outruns_context
+        limit = None if takes_any else source.context
+        lengths = [length for length in spec.lengths if length <= (limit or length)]
+        short = [SHORT_CONTEXT] * (lengths[0] > SHORT_CONTEXT)
+        cells = [(task, length, spec.samples) for length in short + lengths for task in spec.tasks]
+        measured = self._basics(stage, side, cells + self._spot(spec.spot_checks), KINDS)
+        costs = [stage(f"cost-{n}", cost, (self.text * (n // len(self.text) + 1))[:n]) for n in lengths]
+        names = self.job.options.tasks or []
+        tasks = [stage(f"lm-eval-{i}", self._lm_eval, name, side.pattern) for i, name in enumerate(names)]
+        return measured | {
+            "limit": limit,
+            "shape": _shape(source) if side.pattern else None,
+            "weights": weights_digest(source.folder()),
+            "kv_bytes": costs[lengths.index(spec.longest)]["kv_bytes"],
             "cost": costs,
             "tasks": {name: values for each in tasks for name, values in each.items()},
         }
@@ -222,7 +235,7 @@ class _Evaluator:
         text = self.text[: job.options.stream_length or 2 * self.spec.longest]
 
         def points(curve: Variant) -> list[dict[str, float]]:
-            reader, source, context = self._reader(curve)(), curve.source, curve.source.context
+            reader, source, context = lazy_reader(job, curve)(), curve.source, curve.source.context
             limit = context * 5 // 4 if source.outruns_context else context if reader.continues else self.spec.longest
             endless = curve.pattern and source.spec.is_endless(curve.pattern)
             return by_position(reader, self.base.tokenizer, text, None if endless else limit)

@@ -214,13 +214,14 @@ class Job:
     def sample_size(self) -> tuple[int, int]:
         return corpus_size(self.source.config, self.unaffected, self.effort.documents)
 
-    def own_samples(self, author: ModelSource | None = None) -> Corpus:
+    def own_samples(self) -> Corpus:
         def sample() -> list[list[list[int]]]:
             sizes = *self.sample_size, self.options.seed, self.memory.sampling_batch
-            corpus = sample_corpus(self.load(author), self.source.tokenizer, *sizes)
+            corpus = sample_corpus(self.load(), self.source.tokenizer, *sizes)
             return [[document.ids.tolist() for document in part] for part in (corpus.train, corpus.held_out)]
 
-        return Corpus(*([Document(np.array(ids)) for ids in part] for part in self.output.stage("samples", sample)))
+        train, held_out = ([Document(np.array(ids)) for ids in part] for part in self.output.stage("samples", sample))
+        return Corpus(train, held_out)
 
     def training_text(self) -> np.ndarray:
         return prose((self.data or self.own_samples()).train, self.source.tokenizer)

@@ -96,15 +96,19 @@ class Options(BaseModel, frozen=True, defer_build=True):
     full_layers: Indices | None = _option(PATTERNED, "instead of --full: layers that keep full attention")
     pattern: Patterns = _option(PATTERNED, "a pattern.json, instead of the options above")
     unit: Unit = _option(PATTERNED, "what calibration chooses (default: head)", "head")
-    scores: Name | None = _option(PATTERNED, "the scores.json of an earlier calibration, so that none is run")
+    scores: Name | None = _option(
+        PATTERNED, "a scores.json, or DuoAttention's or PruLong's .tsv: no calibration is run"
+    )
     effort: Level = _option(ALL, f"how much work to do (default: {DEFAULT_EFFORT})", DEFAULT_EFFORT)
     calibration_steps: Count | None = _option(ALL, AUTO)
     length: Count | None = _option(("inspect",), "tokens of text (default: the advertised context)")
     card_memory: Bytes | None = _option(("inspect",), "memory of one card, as 80GiB, for the requests that vLLM holds")
     ranks: Count | None = _option(("inspect",), "tensor-parallel ranks (default: 1)")
 
-    data: Name | None = _option(ALL, "a file, a folder or a Hub dataset (default: the model's own samples)")
-    column: Name | None = _option(ALL, "the column of --data to read (default: by its layout)")
+    data: Name | None = _option(
+        ALL, "a file, a folder or a Hub dataset (default: own samples; Python's docs to evaluate)"
+    )
+    column: Name | None = _option(ALL, "the column of --data or --prompts to read (default: by its layout)")
     data_config: Name | None = _option(ALL, "the Hub dataset's configuration")
     data_split: Name = _option(ALL, "the Hub dataset's split (default: train)", "train")
 
@@ -120,7 +124,9 @@ class Options(BaseModel, frozen=True, defer_build=True):
 
     lengths: Indices | None = _option(EVALUATING, "lengths of the needle grid (default: 2 to 16 windows)")
     samples: Count | None = _option(EVALUATING, f"questions in each cell of the grid {AUTO}")
-    needle_tasks: Names | None = _option(EVALUATING, f"{NEEDLE_TASKS} (default: all; convert: multikey)")
+    needle_tasks: Names | None = _option(
+        EVALUATING, f"{NEEDLE_TASKS} (default: all; convert: multikey, and spot checks)"
+    )
     depths: Whole | None = _option(EVALUATING, "depths in the grid, evenly spread (default: 5)", ge=5, le=12)
     distractors: Index | None = _option(EVALUATING, "near-duplicates of the needles (default: 4)", le=1000)
     hops: Count | None = _option(EVALUATING, "links in a multihop chain (default: 2)", le=64)
@@ -129,6 +135,12 @@ class Options(BaseModel, frozen=True, defer_build=True):
     question: Text | None = _option(EVALUATING, "what to ask about --needle")
     answer: Text | None = _option(EVALUATING, "the right answer to --question")
     questions: Name | None = _option(EVALUATING, "a file with the columns document, question and answer")
+    prompts: Name | None = _option(EVALUATING, "your own prompts to compare the models on, in any format of --data")
+    max_new_tokens: Count | None = _option(EVALUATING, "of a greedy reply to one of --prompts (default: 64)")
+    max_prompts: Count | None = _option(EVALUATING, "of more --prompts, this many are drawn (default: 100)")
+    rivals: Switch | None = _option(
+        EVALUATING, "also measure the original with a plain 8-bit and 4-bit cache (default)"
+    )
     stream_length: Count | None = _option(EVALUATING, "tokens of --data for the perplexity by position")
     apply_chat_template: Switch | None = _option(EVALUATING, "default: in the grid for a chat model; not in lm-eval")
     threshold: Threshold | None = _option(JUDGING, "of the effective context: a share, or ruler (default: 0.9)")

@@ -27,6 +27,21 @@ def _reads(template: str, field: str) -> bool:
     return bool(re.search(rf"""[.'"]{re.escape(field)}\b""", template))
 
 
+def at_reply(item: Item, tokenizer: Any, tally: Tally) -> tuple[list[int], list[int], np.ndarray]:
+    """The tokens up to where the last reply begins; those of that reply, if it ends the conversation; and all."""
+    messages = item.messages or []
+    if messages[-1]["role"] == "assistant":
+        ids, flags = tokenize(item, tokenizer, True, tally)
+        edges = np.diff(flags, prepend=False, append=False).nonzero()[0]
+        if not len(edges) or not edges[-2]:
+            raise Unusable("a reply that the chat template does not show after its prompt")
+        return ids[: edges[-2]].tolist(), ids[edges[-2] : edges[-1]].tolist(), ids
+    whole = tokenize(item, tokenizer, False, tally)[0]
+    if is_mistral_common(tokenizer):
+        return whole.tolist(), [], whole
+    return chat_ids(tokenizer, *_with_tools_shown(item, tokenizer, Tally())), [], whole
+
+
 def tokenize(item: Item, tokenizer: Any, marks_replies: bool, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, and a flag for each. Without `marks_replies`, which takes longer, no flag is set."""
     if is_mistral_common(tokenizer):

@@ -13,7 +13,7 @@ from . import conversations
 from .files import Data
 from .layouts import BESIDE, COLUMNS, Item, Unusable, item_of
 from .prompts import encode, has_chat_format
-from .seen import Seen
+from .seen import Seen, requests
 from .split import split
 from .tally import Tally, counted
 
@@ -31,6 +31,7 @@ class Document(NamedTuple):
 class Corpus(NamedTuple):
     train: list[Document]
     held_out: list[Document]
+    requests: tuple[int, ...] = ()  # those in the documents to train on, as `Seen` records them
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -40,7 +41,7 @@ class Corpus(NamedTuple):
 
     def seen(self) -> Seen:
         """The record of what is offered for training."""
-        return Seen.of(document.ids for document in self.train)
+        return Seen.of(document.ids for document in self.train) | Seen(np.array(self.requests, np.uint64))
 
     def without(self, seen: Seen) -> "Corpus":
         """With the passages in `seen` taken out of the held-out text."""
@@ -68,9 +69,15 @@ def read_corpus(
 
     `unaffected` is window + sinks. `evaluates` insists on enough to hold out, and `chat` on conversations.
     """
-    budget, reading = min(max(tokens, MIN_TOKENS), MAX_TOKENS), _Reading(data, tokenizer, chat)
+    budget, reading = min(max(tokens, MIN_TOKENS), MAX_TOKENS), Reading(data, tokenizer, chat)
     held_items, train_items = split(reading.items(8 * (budget + MIN_TOKENS)), reading.tally)
-    held_out, train = reading.documents(held_items, HELD_OUT), reading.documents(train_items, budget)
+    asked: list[int] = []
+
+    def noted(item: Item) -> Item:
+        asked.extend(requests(item))
+        return item
+
+    held_out, train = reading.documents(held_items, HELD_OUT), reading.documents(map(noted, train_items), budget)
     reading.check_usable(0)
     every, tally = held_out + train, reading.tally
     if not every:
@@ -89,12 +96,12 @@ def read_corpus(
     stopped = "\n  The rest is left out: this run can use no more." * (_tokens(train) >= budget)
     parts = f"\n  To train on: {_about(train)}\n  Held out: {_about(held_out)}"
     say(f"{tally.heading(data.name)}.{parts}{tally.details()}{stopped}")
-    return Corpus(train, held_out)
+    return Corpus(train, held_out, tuple(asked))
 
 
 def documents_in_order(data: Data, tokenizer: Any, tokens: int, chat: bool) -> list[Document]:
     """The first `tokens` tokens, before any split. Output folders of format 1 identify their data by these."""
-    reading = _Reading(data, tokenizer, chat)
+    reading = Reading(data, tokenizer, chat)
     return reading.documents(reading.items(8 * tokens), tokens)
 
 
@@ -104,24 +111,24 @@ def _about(documents: list[Document]) -> str:
     return f"{' and '.join(kinds)}, {counted(_tokens(documents), 'token')}" if kinds else "nothing"
 
 
-class _Reading:
+class Reading:
     """Turns rows into documents, and counts those that it cannot."""
 
-    def __init__(self, data: Data, tokenizer: Any, chat: bool) -> None:
-        self.data, self.tokenizer, self.chat = data, tokenizer, chat
+    def __init__(self, data: Data, tokenizer: Any, chat: bool, needs_replies: bool = True) -> None:
+        self.data, self.tokenizer, self.chat, self.needs_replies = data, tokenizer, chat, needs_replies
         self.tally, self.empty, self.unusable = Tally(), 0, 0
 
     def items(self, max_characters: int) -> Iterator[Item]:
         for row in self.data.rows([self.data.column] if self.data.column else COLUMNS, max_characters, self.tally):
             try:
-                if item := item_of(row, self.data.column, self.chat):
+                if item := item_of(row, self.data.column, self.chat, self.needs_replies):
                     self._count_unread(item)
                     yield item
                 else:
                     self.empty += 1
                     self.tally.note("row", "left out: empty", row.where)
             except Unusable as reason:
-                self._leave_out(row.where, reason)
+                self.leave_out(row.where, reason)
 
     def _count_unread(self, item: Item) -> None:
         known = [name for name in item.unread if name.strip().lower() in COLUMNS + BESIDE]
@@ -137,7 +144,7 @@ class _Reading:
             try:
                 documents.append(self._document(item, budget))
             except Unusable as reason:
-                self._leave_out(item.where, reason)
+                self.leave_out(item.where, reason)
             else:
                 if (budget := budget - len(documents[-1].ids)) <= 0:
                     break
@@ -156,7 +163,7 @@ class _Reading:
         pieces = (encode(self.tokenizer, item.text[at : at + PIECE], not at) for at in range(0, len(item.text), PIECE))
         return Document(np.fromiter(itertools.islice(itertools.chain.from_iterable(pieces), most), np.int32))
 
-    def _leave_out(self, where: str, reason: Unusable) -> None:
+    def leave_out(self, where: str, reason: Unusable) -> None:
         self.unusable += 1
         self.tally.note("row", f"left out: {reason.args[0]}", ", ".join([where, *reason.args[1:]]))
         self.check_usable(MOST_UNUSABLE)

@@ -55,7 +55,7 @@ class _Cells:
         return tuple(key for key, x in rest if not (isinstance(x, str) and any(clean(x) in text for text in texts)))
 
 
-def item_of(row: Row, column: str | None, chat: bool) -> Item | None:
+def item_of(row: Row, column: str | None, chat: bool, needs_reply: bool = True) -> Item | None:
     """None for an empty row. Of a row with both a text and a conversation, `chat` takes the conversation."""
     cells = _Cells(row)
     text = cells.take(column if column and isinstance(row.value, dict) else "text")
@@ -69,7 +69,8 @@ def item_of(row: Row, column: str | None, chat: bool) -> Item | None:
         messages = _as_messages(given := cells.take(*MESSAGES))
         if not messages and decoded(given):
             raise Unusable("neither text nor a list of messages")
-    is_pair = not (messages or column) and row.cell(*PROMPTS) is not None and row.cell(*REPLIES) is not None
+    is_whole = row.cell(*REPLIES) is not None or not needs_reply
+    is_pair = not (messages or column) and row.cell(*PROMPTS) is not None and is_whole
     if is_pair:
         if not (messages := _as_messages(prompt := cells.take(*PROMPTS))):
             parts = (clean(str(x)) for x in (prompt, cells.take("context"), cells.take("input")) if x is not None)

@@ -1,16 +1,19 @@
 """The report's pictures, as PNG bytes."""
 
 import io
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 
-from .results import Record, Results, average, beyond_window, change, paired, select, sides, sign
+from .intervals import Record, sign
+from .results import Results, average, beyond_window, change, lengths_of, paired, select, sides
+from .rivals import Standing
 from .summary import labels, missing
 
 Cell = tuple[float, str] | str  # a value with its label, or the reason that there is none
@@ -24,7 +27,7 @@ def _png(figure: Figure) -> bytes:
 
 def needle_maps(results: Results, task: str, index: int) -> bytes:
     """Length by depth, for side `index` of the results: before, after and their difference."""
-    lengths, before, side = results["settings"]["lengths"], results["before"], sides(results)[index]
+    lengths, before, side = lengths_of(results, task), results["before"], sides(results)[index]
     own = select(side["needle"], task=task)
     depths: list[Any] = [None] if own and own[0]["depth"] is None else results["settings"]["depths"]
     pairs, names = paired(before, side, task), labels(results)
@@ -103,6 +106,65 @@ def head_map(side: Record) -> bytes:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     return _png(figure)
+
+
+class Point(NamedTuple):
+    """A model in a picture of quality against bytes."""
+
+    name: str  # for the legend; empty for one of many candidates
+    kind: str  # "original", "rival" or "variant"
+    share: float  # of the original's cache
+    value: float  # a share too
+    margin: float | None = None
+
+
+def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int) -> bytes:
+    """A panel for each measure, under its title. A line joins the original and its rivals."""
+    figure = Figure(figsize=(9.4, 3.6), layout="constrained")
+    marks = {"original": itertools.cycle("o"), "rival": itertools.cycle("s^")}
+    colours = itertools.cycle(["#1d3f8f", "#f57c00", "#2e7d32", "#c2185b", "#00838f", "#6a1b9a"])
+    styles: dict[str, dict[str, Any]] = {"": {"marker": ".", "color": "#8fa8dc"}}
+    handles = {}
+    for axes, (title, points) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        plain = sorted((point.share, point.value) for point in points if point.kind != "variant")
+        axes.plot([x for x, _ in plain], [y for _, y in plain], color="#9aa5b1", linestyle=":")
+        for name, kind, share, value, margin in points:
+            if name not in styles:
+                is_plain = kind in marks
+                look = (next(marks[kind]), "#5f6b78") if is_plain else ("D", next(colours))
+                styles[name] = {"marker": look[0], "color": look[1], "zorder": 3 + (not is_plain)}
+            handles[name] = axes.errorbar(share, value, margin, linestyle="", elinewidth=1, **styles[name])[0]
+        axes.set_title(title, fontsize=10, loc="left", parse_math=False)
+        axes.set_xlabel(f"KV cache at {length:,} tokens", fontsize=9)
+        axes.set_xlim(left=0)
+        if axes.get_ylim()[1] > 1.03 and max(point.value for point in points) <= 1:
+            axes.set_ylim(top=1.03)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+    names = [name or "other candidates" for name in handles]
+    for text in figure.legend(handles.values(), names, loc="outside lower center", ncols=4, frameon=False).get_texts():
+        text.set_parse_math(False)
+    return _png(figure)
+
+
+def rival_picture(every: Sequence[Standing]) -> bytes:
+    """Each measure that there is, for the `standings` of a report."""
+    measures: dict[str, list[Record | None]] = {
+        "Change in perplexity (lower is better)": [each.perplexity_change for each in every],
+        "Accuracy beyond the window": [each.accuracy() for each in every],
+        "Your prompts: same likeliest token": [each.top1 for each in every],
+    }
+    panels = {
+        title: [
+            Point(each.name, each.kind, each.share, found["mean"], found["margin"])
+            for each, found in zip(every, values, strict=True)
+            if found
+        ]
+        for title, values in measures.items()
+        if any(values)
+    }
+    return quality_against_bytes(panels, every[0].length)
 
 
 def perplexity_curves(curves: dict[str, list[Record]]) -> bytes:

@@ -34,10 +34,18 @@ class Grid:
         return length > 0 and all(self.questions(task, length, sample, [0]) for sample in range(4))
 
     def measure(
-        self, reader: Reader, task: str, length: int, samples: int, prose: Sequence[int], limit: float = math.inf
+        self,
+        reader: Reader,
+        task: str,
+        length: int,
+        samples: int,
+        prose: Sequence[int],
+        limit: float = math.inf,
+        kinds: Sequence[str] = KINDS,
     ) -> dict[str, list[dict[str, Any]]]:
         records: dict[str, list[dict[str, Any]]] = {kind: [] for kind in KINDS}
         for sample in range(samples):
-            for kind, record in score(reader, self.tokenizer, self.questions(task, length, sample, prose), limit):
+            questions = [each for each in self.questions(task, length, sample, prose) if each.kind in kinds]
+            for kind, record in score(reader, self.tokenizer, questions, limit):
                 records[kind].append({"task": task, "length": length, "sample": sample, **record})
         return records

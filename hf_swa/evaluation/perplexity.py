@@ -35,12 +35,17 @@ def _losses(logits: torch.Tensor, targets: list[int]) -> list[float]:
     return torch.cat([F.cross_entropy(rows.float(), ids, reduction="none") for rows, ids in parts]).tolist()
 
 
+def piece_size(tokenizer: Any, length: int) -> int:
+    """The tokens of text that give `length` predictions."""
+    return length + 1 - len(Frame.plain(tokenizer).opening)
+
+
 def perplexity(
     reader: Reader, tokenizer: Any, text: list[int], length: int, skip: int, segments: int
 ) -> dict[str, Any]:
     """Over up to `segments` consecutive pieces of `length` tokens, leaving out the first `skip` predictions of each."""
     opening = Frame.plain(tokenizer).opening
-    size = min(length + 1 - len(opening), len(text))
+    size = min(piece_size(tokenizer, length), len(text))
     pieces = (opening + text[first : first + size] for first in range(0, len(text) - size + 1, size)[:segments])
     values = [loss for ids in pieces for loss in list(losses(reader, ids))[skip:]]
     return {

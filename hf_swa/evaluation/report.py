@@ -1,14 +1,18 @@
 """One self-contained HTML page, drawn from the results alone."""
 
 import base64
+import os
+import re
 from importlib.resources import files
 
 import jinja2
 
 from . import figures, summary
+from .intervals import Record
 from .results import Results, select, sides
+from .rivals import standings
 
-PICTURES = ("needles.png", "heads.png", "perplexity.png")
+PICTURES = ("needles.png", "heads.png", "perplexity.png", "bytes.png")
 ABOUT = {
     "single": "One number is hidden among near-duplicates about other things.",
     "multikey": "A number is hidden at every depth, among more of the same wording; one is asked for.",
@@ -26,6 +30,18 @@ ABOUT = {
 }
 
 
+def _examples(results: Results) -> list[Record]:
+    """Each reply in three parts: what both say, the word where they first differ, and the rest."""
+    prompts, found = results["prompts"], []
+    for example in prompts["examples"] if prompts else []:
+        (one, other), record = example["replies"], prompts["variants"][0][example["index"]]
+        shared = os.path.commonprefix([one, other])
+        shared = shared if one == other else re.sub(r"\w{1,20}\Z", "", shared)
+        parts = [(shared, *re.split(r"(\s*\S{0,30})", text[len(shared) :], maxsplit=1)[1:]) for text in (one, other)]
+        found.append(example | record | {"parts": parts, "is_same": one == other})
+    return found
+
+
 def report_files(results: Results) -> dict[str, bytes]:
     """`report.html`, and as files for the model card the pictures of the first task and variant."""
     every, names = sides(results), summary.labels(results)
@@ -34,6 +50,7 @@ def report_files(results: Results) -> dict[str, bytes]:
     maps = {task: [figures.needle_maps(results, task, index) for index in shown] for task in tasks}
     heads = [(name, figures.head_map(side)) for name, side in zip(names, every, strict=True) if side["pattern"]]
     curves = figures.perplexity_curves(results["by_position"]) if results["by_position"] else None
+    rivals = figures.rival_picture(found) if (found := standings(results)) else None
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
@@ -46,6 +63,9 @@ def report_files(results: Results) -> dict[str, bytes]:
         maps=maps,
         heads=heads,
         curves=curves,
+        rivals=rivals,
+        names=names,
+        examples=_examples(results),
     )
-    first = (maps[tasks[0]][0] if tasks else None, heads[0][1] if heads else None, curves)
+    first = (maps[tasks[0]][0] if tasks else None, heads[0][1] if heads else None, curves, rivals)
     return {name: data for name, data in zip(PICTURES, first, strict=True) if data} | {"report.html": page.encode()}

@@ -6,20 +6,22 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Any, NamedTuple
-
-from scipy.special import stdtrit
 
 from ..errors import InputError
 from ..spec import formats
+from .agreement import agreement
+from .intervals import Record, least_margin, mean_interval
 
 OWN_SAMPLES = "the unpatched model's own samples"
 RULER = 0.856
 USABLE = 0.2  # if the unpatched model beats its control by less, it cannot do the task, and no loss can be measured
 Results = dict[str, Any]
-Record = dict[str, Any]
-_KEYS_1 = {"model", "pattern", "settings", "environment", "before", "after", "summary"}
+_KEYS = {  # with the version that each came in
+    **dict.fromkeys(("model", "pattern", "settings", "environment", "before", "after", "summary"), 1),
+    **{"variants": 2, "by_position": 2, "rivals": 3, "prompts": 3},
+}
 
 
 def read_results(path: str | os.PathLike[str]) -> Results:
@@ -29,10 +31,11 @@ def read_results(path: str | os.PathLike[str]) -> Results:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the results in {path}: {error}") from error
-    is_first = isinstance(data, dict) and data.get("format_version") == 1
-    formats.RESULTS.check(data, _KEYS_1 | (set() if is_first else {"variants", "by_position"}))
+    version = data.get("format_version") if isinstance(data, dict) else None
+    formats.RESULTS.check(data, {key for key, since in _KEYS.items() if isinstance(version, int) and since <= version})
     try:
-        data = _from_version_1(data) if is_first else data
+        data = _from_version_1(data) if version == 1 else data
+        data = _from_version_2(data) if version in (1, 2) else data
         return data | {"summary": summarize(data)}
     except (KeyError, TypeError, IndexError) as error:
         raise InputError(f"the results in {path} are damaged: {error!r}") from error
@@ -57,7 +60,15 @@ def _from_version_1(data: Results) -> Results:
     data["model"] |= {"advertised_context": None, "trained_context": None, "license": None, "revision": None}
     layers, heads = data["model"]["layers"], data["model"]["kv_heads"]
     data["after"]["shape"] = {"layers": layers, "softmax_layers": layers, "kv_heads": heads}
-    return data | {"format_version": formats.RESULTS.version, "variants": [], "by_position": {}}
+    return data | {"variants": [], "by_position": {}}
+
+
+def _from_version_2(data: Results) -> Results:
+    """It had no rivals and no prompts, and asked every task at every length."""
+    for side in sides(data):
+        side["cache_bytes"] = []
+    data["settings"]["spot_checks"] = []
+    return data | {"format_version": formats.RESULTS.version, "rivals": [], "prompts": None}
 
 
 def variants(results: Results) -> list[Record]:
@@ -73,6 +84,11 @@ def longest(results: Results) -> int:
     return max(n for n in results["settings"]["lengths"] if all(n <= (side["limit"] or n) for side in sides(results)))
 
 
+def lengths_of(results: Results, task: str) -> list[int]:
+    """Those that it was asked at."""
+    return [longest(results)] if task in results["settings"]["spot_checks"] else results["settings"]["lengths"]
+
+
 def beyond_window(side: Record, record: Record) -> bool:
     return not side["pattern"] or bool(record["distance"] >= side["pattern"]["window"])
 
@@ -85,36 +101,12 @@ def average(records: list[Record], key: str) -> float | None:
     return float(mean(record[key] for record in records)) if records else None
 
 
-def mean_interval(groups: list[list[float]], is_share: bool = False) -> Record | None:
-    """The mean with its 95% t interval. The values in a group are not independent, so each group counts once."""
-    if not groups:
-        return None
-    count, size = len(groups), sum(map(len, groups))
-    centre = sum(map(sum, groups)) / size
-    if count < 2:
-        return {"mean": round(centre, 4), "margin": None}
-    spread = stdev((sum(values) - centre * len(values)) * count / size for values in groups)
-    margin = float(stdtrit(count - 1, 0.975)) * spread / math.sqrt(count)
-    return {"mean": round(centre, 4), "margin": round(max(margin, is_share * _least_margin(size)), 4)}
-
-
-def _least_margin(count: int) -> float:
-    """Answers that all agree have no spread, and still leave room for a share of others that were never drawn."""
-    return 1 - 0.05 ** (1 / count)
-
-
 def interval(records: list[Record], value: Callable[[Record], float], is_share: bool = False) -> Record | None:
     """Over the texts that the questions were about."""
     texts = defaultdict(list)
     for record in records:
         texts[record["length"], record["sample"]].append(value(record))
     return mean_interval(list(texts.values()), is_share)
-
-
-def sign(found: Record | None) -> int:
-    """1 or -1 for a change whose interval excludes zero, and otherwise 0."""
-    is_clear = found and found["margin"] is not None and abs(found["mean"]) > found["margin"]
-    return int(math.copysign(1, found["mean"])) if found and is_clear else 0
 
 
 def perplexity_change(before: Record, side: Record) -> Record:
@@ -147,7 +139,7 @@ class Metric(NamedTuple):
 
     def clearly_keeps(self, least: float) -> bool:
         is_share = self.was["higher_is_better"] and self.far and max(self.was["value"], self.now["value"]) <= 1
-        return self._surplus(least) >= max(self._margin(least), _least_margin(self.far) if is_share else 0)
+        return self._surplus(least) >= max(self._margin(least), least_margin(self.far) if is_share else 0)
 
     def _surplus(self, least: float) -> float:
         part, whole = self._ordered
@@ -242,12 +234,25 @@ def _scores(records: list[Record], pairs: list[Record]) -> Record:
     }
 
 
+def _prompts(results: Results) -> Record:
+    """The first variant's agreement, and under further keys that of every model."""
+    prompts, pattern = results["prompts"], results["pattern"]
+    each = [agreement(own, side["pattern"]) for own, side in zip(prompts["variants"], variants(results), strict=True)]
+    return each[0] | {
+        "variants": each,
+        "rivals": [agreement(records, pattern) for records in prompts["rivals"]],
+        "precision": prompts["precision"] and agreement(prompts["precision"], pattern),
+    }
+
+
 def summarize(results: Results) -> Record:
     """Each task under "tasks". The other keys repeat the first task's headline for the first variant."""
     names, after = results["settings"]["needle_tasks"], results["after"]
     summary: Record = {"tasks": {task: _task(results, task) for task in names}}
     if not after:
         return summary
+    if results["prompts"]:
+        summary["prompts"] = _prompts(results)
     pairs = paired(results["before"], after, names[0])
     for name in ("before", "after"):
         far, near = (

@@ -1,28 +1,31 @@
 """From the results to the tables that people read, in the terminal, the report and the card."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..console import columns
 from ..data.tasks import USER_TASKS
 from ..spec.sizes import size
+from .agreement import SHORTEST_BAND, figure, shortfall
+from .intervals import Record, sign, with_margin
 from .results import (
     RULER,
-    Record,
     Results,
     average,
     beyond_window,
     fits_window,
     interval,
+    lengths_of,
     longest,
     metrics,
     own_tasks,
     paired,
     select,
     sides,
-    sign,
     variants,
 )
-from .verdict import contexts, effective, effective_change, verdict, with_margin
+from .rivals import standings
+from .verdict import contexts, effective, effective_change, verdict, yardsticks
 
 COSTS = {
     "first_token_seconds": ("First token", lambda x: f"{x:.2f} s" if x >= 1 else f"{x * 1000:.3g} ms"),
@@ -78,7 +81,7 @@ def needle_table(results: Results) -> Table:
     """Each task at each length."""
     rows, names = [], labels(results)
     for name, task in results["summary"]["tasks"].items():
-        for length in results["settings"]["lengths"]:
+        for length in lengths_of(results, name):
             row = [name, f"{length:,}"]
             for index, (side, figures) in enumerate(zip(sides(results), _figures(task), strict=True)):
                 cell = next(iter(select(figures["lengths"], length=length)), None)
@@ -121,6 +124,54 @@ def measure_table(results: Results) -> Table:
     return Table("Controls, perplexity and memory", "", ["Measure", *labels(results)], rows)
 
 
+def rival_table(results: Results) -> Table:
+    title, every = "Beside a plain rounded cache", standings(results)
+    if not every:
+        return Table(title, "", [], [])
+    first = every[0]
+    rows = [
+        [f"KV cache at {n:,} tokens", *(f"{size(each.bytes[n])} ({each.share_at(n):.0%})" for each in every)]
+        for n in first.bytes
+    ]
+    rows.append(["Change in perplexity, %", "", *(with_margin(x.perplexity_change, "+z.1f", 100) for x in every[1:])])
+    for task, records in first.answers.items():
+        label = f"{task}, % of {len(records)} questions"
+        rows.append([label, *(with_margin(each.accuracy(task), ".0f", 100) for each in every)])
+    note = (
+        "The rounded caches are on the original weights, with every head full. Bytes are in the checkpoint's dtype. "
+        f"All get the same questions, beyond the window at {longest(results):,} tokens."
+    )
+    return Table(title, note, ["Measure", *(each.name for each in every)], rows)
+
+
+def prompt_table(results: Results) -> Table:
+    if not (every := results["summary"].get("prompts")):
+        return Table("", "", [], [])
+    beside = yardsticks(results)
+    models, rows = [*every["variants"], *beside.values()], []
+    parts = [("all", models)] + [
+        (_band(cells[0]["up_to"]), list(cells)) for cells in zip(*(each["lengths"] for each in models), strict=True)
+    ]
+    forms: dict[str, Callable[[Record], str]] = {
+        "Same likeliest token, %": lambda cell: with_margin(figure(cell, "top1"), ".1f", 100),
+        "KL, nats": lambda cell: with_margin(figure(cell, "kl"), ".4f"),
+        "Replies with every token the same": lambda cell: f"{cell['unchanged']:,}",
+    }
+    for label, form in forms.items():
+        shown = parts[: 1 if len(parts) == 2 or label.startswith("Replies") else None]
+        rows += [[label, name, f"{cells[0]['count']:,}", *map(form, cells)] for name, cells in shown]
+    note = (
+        "Each model reads the same reply, and is compared with the original at every token, with 95% intervals over "
+        f"the prompts. {every['within_window']:,} of {every['count']:,} prompts never left the window."
+    )
+    note += " The column bfloat16 compares the original in bfloat16 and in float32." * ("bfloat16" in beside)
+    return Table("Your prompts", note, ["Measure", "Prompt tokens", "Prompts", *labels(results)[1:], *beside], rows)
+
+
+def _band(most: int) -> str:
+    return f"up to {most}" if most == SHORTEST_BAND else f"{most // 2 + 1:,} to {most:,}"
+
+
 def harness_table(results: Results) -> Table:
     def score(metric: Record) -> str:
         return f"{metric['value']:.4g}" + ("" if metric["stderr"] is None else f" ± {metric['stderr']:.2g}")
@@ -155,6 +206,8 @@ def tables(results: Results) -> dict[str, Table]:
         "needles": needle_table(results),
         "harness": harness_table(results),
         "cost": cost_table(results),
+        "rivals": rival_table(results),
+        "prompts": prompt_table(results),
     }
     return {name: table for name, table in made.items() if table.rows}
 
@@ -172,7 +225,9 @@ def shortfalls(results: Results, least: float) -> list[str]:
     found = [] if results["after"] else ["there is no variant to compare"]
     for index, side in enumerate(variants(results)):
         tasks = {name: task["variants"][index] for name, task in results["summary"]["tasks"].items()}
-        if all(figures["retained"] is None for figures in tasks.values()):
+        if prompts := results["summary"].get("prompts"):
+            found += filter(None, [shortfall(side["name"], prompts["variants"][index], least)])
+        elif all(figures["retained"] is None for figures in tasks.values()):
             found.append(f"no task could measure what {side['name']} loses")
         found += [text for name in tasks if (text := _shortfall(results, side, name, tasks[name], least))]
         for task in results["before"]["tasks"]:

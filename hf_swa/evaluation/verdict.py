@@ -1,13 +1,15 @@
-"""The sentences that sum up the results: the worst loss first, and nothing that the intervals do not carry."""
+"""The sentences that sum up the results: the user's prompts, then the worst loss, and only what the intervals carry."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..data.tally import counted
+from .agreement import figure
+from .intervals import Record, sign, with_margin
 from .results import (
     OWN_SAMPLES,
     Metric,
-    Record,
     Results,
     fits_window,
     harness_losses,
@@ -16,9 +18,9 @@ from .results import (
     own_tasks,
     perplexity_change,
     select,
-    sign,
     variants,
 )
+from .rivals import comparison
 
 
 class Cell(NamedTuple):
@@ -52,10 +54,12 @@ def verdict(results: Results) -> list[str]:
         cells = _cells(tasks, index)
         losses = [text for _, text in sorted(_losses(results, side, cells), key=lambda loss: -loss[0])]
         parts = [
+            _prompts(results, index),
             *losses,
             *_own_doubts(results["before"], side),
             _doubt(cells),
             _price(results, side, cells),
+            comparison(results, side),
             _shrinking(tasks, index),
             _perplexity(results, side) if sign(perplexity_change(results["before"], side)) <= 0 else "",
             _pattern(side),
@@ -63,6 +67,29 @@ def verdict(results: Results) -> list[str]:
         text = [part for part in parts if part]
         lines += text if len(variants(results)) == 1 else [f"{side['name']}: {' '.join(text)}"]
     return lines + list(_caveats(results))
+
+
+def _prompts(results: Results, index: int) -> str:
+    if not (every := results["summary"].get("prompts")):
+        return ""
+    own, beside = every["variants"][index], yardsticks(results)
+    others = "; ".join(f"{name}: {figures['top1']:.1%}" for name, figures in beside.items())
+    text = (
+        f"On your {counted(own['count'], 'prompt')}, {with_margin(figure(own, 'top1'), '.1f', 100)}% of reply tokens "
+        f"keep the original's likeliest token{f' ({others})' * bool(others)}, and KL is "
+        f"{with_margin(figure(own, 'kl'), '.2g')} nats. Replies with every token the same: {own['unchanged']:,}."
+    )
+    if (far := own["beyond_window"]) is None:
+        return f"{text} No prompt left the window, so they say nothing about it."
+    inside = f" {counted(own['within_window'], 'prompt')} never left the window; the others keep {far['top1']:.1%}."
+    return text + (inside if own["within_window"] else " Every prompt left the window.")
+
+
+def yardsticks(results: Results) -> dict[str, Record]:
+    """The agreement on the user's prompts that is left after changes which most people accept."""
+    every = results["summary"]["prompts"]
+    rivals = {side["name"]: figures for side, figures in zip(results["rivals"], every["rivals"], strict=True)}
+    return ({"bfloat16": every["precision"]} if every["precision"] else {}) | rivals
 
 
 def _cells(tasks: Record, index: int) -> list[Cell]:
@@ -126,13 +153,14 @@ def _doubt(cells: list[Cell]) -> str:
 
 def _price(results: Results, side: Record, cells: list[Cell]) -> str:
     """The saving, with the quality at the same length."""
-    length, whole = longest(results), results["before"]["kv_bytes"]
+    length = longest(results)
+    # In the checkpoint's dtype where that is known, since a rounded cache looks smaller beside float32.
+    sizes = [[each["bytes"] for each in select(one["cache_bytes"], length=length)] for one in (side, results["before"])]
+    own, whole = (each[0] for each in sizes) if all(sizes) else (side["kv_bytes"], results["before"]["kv_bytes"])
     there = [cell for cell in cells if cell.able and cell.after["length"] == length]
     scores = [f"{cell.accuracy} on {cell.task}" for cell in sorted(there, key=lambda x: x.severity, reverse=True)]
     quality = f"accuracy goes {', '.join(scores)}" if there else "no task could measure the quality"
-    saving = (
-        f"the KV cache takes {side['kv_bytes'] / whole:.0%} of the memory, and " if side["kv_bytes"] and whole else ""
-    )
+    saving = f"the KV cache takes {own / whole:.0%} of the memory, and " if own and whole else ""
     return f"At {length:,} tokens {saving}{quality}."
 
 
@@ -150,7 +178,9 @@ def _pattern(side: Record) -> str:
         return "Full attention."
     full, shape = sum(map(len, pattern["full_heads"].values())), side["shape"]
     heads = sum(shape.get("stored_heads", [shape["kv_heads"]] * shape["softmax_layers"]))
-    return f"Window {pattern['window']}, {pattern['sinks']} sinks; {full} of {heads} KV heads keep full attention."
+    rounded = f", in {pattern['kv_dtype']}" if full and pattern.get("kv_dtype") else ""
+    kept = f"{full} of {heads} KV heads keep full attention{rounded}"
+    return f"Window {pattern['window']}, {pattern['sinks']} sinks; {kept}."
 
 
 def effective_change(task: Record, figures: Record) -> tuple[int, bool]:
@@ -211,10 +241,3 @@ def contexts(results: Results) -> str:
     if not advertised:
         return ""
     return f"The config advertises {advertised:,} tokens; it was trained to {trained:,} before any RoPE scaling."
-
-
-def with_margin(value: Record | None, form: str, scale: float = 1) -> str:
-    if value is None:
-        return ""
-    margin = "" if value["margin"] is None else f" ± {value['margin'] * scale:{form.lstrip('+')}}"
-    return f"{value['mean'] * scale:{form}}{margin}"

@@ -9,13 +9,13 @@ from ..evaluation.results import Results, summarize
 MODEL_TEXT = ("revision", "license")
 SETTINGS_TEXT = (
     *("text", "needle_tasks", "prompts", "hop_distance", "threshold"),
-    *("dtype", "objective", "effort", "weights"),
+    *("dtype", "objective", "effort", "weights", "spot_checks"),
 )
-ENVIRONMENT = ("hardware", "hf_swa", "transformers", "torch", "peft", "lm_eval")
+ENVIRONMENT = ("hardware", "hf_swa", "python", "transformers", "torch", "peft", "lm_eval")
 SIDE_TEXT = ("task", "weights")  # a built-in needle task, and a digest
 LOCAL_MODEL = "A local model"
 _is_our_name = re.compile(
-    r"converted|full attention|window( \+ sinks| \d+(, \d+ sinks, \d+ full)?)?( \(\d+\))?"
+    r"converted|\d-bit cache|full attention|window( \+ sinks| \d+(, \d+ sinks, \d+ full)?)?( \(\d+\))?"
 ).fullmatch
 
 
@@ -38,7 +38,7 @@ def _fields(data: dict[str, Any], text: tuple[str, ...]) -> dict[str, Any]:
 
 
 def safe_results(results: Results) -> Results:
-    """Without the user's own texts, and without the names of local files and folders."""
+    """Without the user's own texts, anything about their prompts, or the names of local files and folders."""
     model, names = results["model"], dict[str, str]()
 
     def rename(name: str) -> str:
@@ -57,6 +57,8 @@ def safe_results(results: Results) -> Results:
         "before": title | _measurements(results["before"]),
         "after": side(results["after"]),
         "variants": [side(each) for each in results["variants"]],
+        "rivals": [side(each) for each in results["rivals"]],
+        "prompts": None,
         "by_position": {rename(name): _measurements(points) for name, points in results["by_position"].items()},
     }
     return safe | {"summary": summarize(safe)}

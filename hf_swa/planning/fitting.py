@@ -103,6 +103,9 @@ class MemoryPlanner:
             "perplexity": model.stream(max(min(work.stream, context * 5 // 4), min(longest, work.text_length)), chunk),
             **({"lm-eval": model.harness(work.task_batch_size, work.max_length)} if work.max_length else {}),
         }
+        if length := work.prompt_length:  # the original's output layer stays, beside each other model
+            head = model.vocabulary * model.width * model.item
+            above["the longest of prompts"] = model.stream(length, chunk) + head
         return {stage: model.weights + with_slack(count) for stage, count in above.items()}
 
     def _ways(self) -> Iterator[str]:

@@ -68,7 +68,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys):
     assert printed.err.startswith("Expected: ") and "\r" not in printed.err and printed.err.count("\n") < 25
     results, ids = json.loads((out / "results.json").read_text()), tokens(1, 60).cpu()
     model = hf_swa.load(out)
-    assert results["format_version"] == 2
+    assert results["format_version"] == 3
     assert hf_swa.get_pattern(model).to_dict() == results["pattern"]
     assert hf_swa.Pattern.read(out / "pattern.json") == hf_swa.get_pattern(model)
     assert len(results["after"]["needle"]) == 2 * 5 * 2
@@ -77,7 +77,7 @@ def test_convert_with_no_data(family, saved_model, tmp_path, capsys):
     close(hf_swa.load(out / "adapter")(ids).logits, model(ids).logits, 1e-4)
     untrained = hf_swa.patch(AutoModelForCausalLM.from_pretrained(saved_model(family)), hf_swa.get_pattern(model))
     assert (untrained(ids).logits - model(ids).logits).abs().max() > 1e-3
-    assert (out / "report.html").read_text().count("data:image/png") == 3
+    assert (out / "report.html").read_text().count("data:image/png") == 4
     for name in ("README.md", "report.html", "results.json", "config.json"):
         assert str(tmp_path.parent) not in (out / name).read_text()
 
@@ -145,7 +145,7 @@ def test_an_interrupted_convert_resumes_to_the_same_result(saved_model, text_fil
     assert run("convert", saved_model(), out=out, **options) == 130
     (out / ".hf-swa/training/checkpoint-6").mkdir()  # as a kill in the midst of a save leaves it
     assert [run("convert", saved_model(), out=out, **options) for _ in range(3)] == [130, 0, 0]
-    assert [calls.count(name) for name in ("score_heads", "self_distillation", "_answer_readers")] == [1, 6 + 2, 8 + 2]
+    assert [calls.count(name) for name in ("score_heads", "self_distillation", "_answer_readers")] == [1, 6 + 2, 12 + 2]
     assert untimed(json.loads((out / "results.json").read_text())) == untimed(expected)
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "straight/model.safetensors").read_bytes()
 

@@ -38,7 +38,7 @@ def test_every_task_and_a_length_past_the_context(saved_model, text_file, tmp_pa
         assert results[side]["control"] and results[side]["refusal"]
     assert list(results["by_position"]) == ["full attention", "window", "window + sinks"]
     assert all(text in printed for text in ("past context", "cannot take 1,200", "cannot do multikey", "First token"))
-    assert (tmp_path / "report.html").read_text().count("data:image/png") == len(TASKS) + 2
+    assert (tmp_path / "report.html").read_text().count("data:image/png") == len(TASKS) + 3
 
 
 def test_tasks_that_do_not_fit_say_so(saved_model, text_file, tmp_path, capsys):
@@ -101,7 +101,7 @@ def test_eval_never_scores_what_train_has_seen(saved_model, tmp_path, capsys):
     assert "not used in training" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_results_open_whole(version, tmp_path):
     path = Path(__file__).parents[1] / f"format_{version}/results.json"
     old, new = json.loads(path.read_text()), hf_swa.report(path, out=tmp_path)
@@ -117,8 +117,8 @@ def test_stored_results_open_whole(version, tmp_path):
     assert holds(new, old)
     assert [record["sample"] for record in new["after"]["needle"]][:20] == ([0] * 5 + [1] * 5) * 2
     assert "data:image/png" in (tmp_path / "report.html").read_text()
-    (tmp_path / "newer.json").write_text(json.dumps(new | {"format_version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+    (tmp_path / "newer.json").write_text(json.dumps(new | {"format_version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         hf_swa.report(tmp_path / "newer.json", out=tmp_path / "other")
 
 
@@ -135,6 +135,8 @@ def test_stored_results_open_whole(version, tmp_path):
         ({"threshold": "85.6"}, "or ruler"),
         ({"stream_length": 500}, "held-out tokens"),
         ({"task_metadata": "[1"}, "JSON object"),
+        ({"prompts": "missing.jsonl"}, "no file missing.jsonl"),
+        ({"max_new_tokens": 5}, "give --prompts"),
         ({"variants": "missing.json"}, "no pattern file"),
     ],
 )

@@ -58,7 +58,7 @@ def read(path, evaluates=False, chat=False, tokenizer=TOKENIZER, tokens=0, **opt
 
 
 def texts(corpus):
-    return sorted(TOKENIZER.decode(document.ids) for part in corpus for document in part)
+    return sorted(TOKENIZER.decode(document.ids) for part in corpus[:2] for document in part)
 
 
 def write(path, rows):
@@ -315,7 +315,7 @@ def test_a_hub_dataset_is_streamed_and_only_as_far_as_needed(monkeypatch, capsys
     for name, value in (("corpus.MIN_TOKENS", 4000), ("corpus.HELD_OUT", 1000), ("split.HEAD", 10_000)):
         monkeypatch.setattr(f"hf_swa.data.{name}", value)
     short, long = (read("org/name", config="small", split="dev", tokens=tokens) for tokens in (0, 50_000))
-    assert [[sum(len(ids) for ids, _ in part) for part in each] for each in (short, long)] == [
+    assert [[sum(len(ids) for ids, _ in part) for part in each[:2]] for each in (short, long)] == [
         [4000, 1000],
         [50_000, 1000],
     ]
@@ -362,7 +362,7 @@ def test_unusable_data_names_the_cause(name, content, message, tmp_path):
 @pytest.mark.parametrize("copies", [1, 5])
 def test_a_single_document_is_cut_alike_for_training_and_evaluation(copies, text_file, tmp_path):
     path = write(tmp_path / "a.jsonl", [{"text": (whole := text_file.read_text())}] * copies)
-    [train], [held_out] = corpus = read(path, evaluates=True)
+    [train], [held_out], _ = corpus = read(path, evaluates=True)
     assert corpus.digest() == read(path, tokens=10**7).digest() == read(text_file).digest()
     assert TOKENIZER.decode(held_out.ids) + TOKENIZER.decode(train.ids) == whole
     assert len(held_out.ids) == pytest.approx(len(train.ids) / 3, rel=0.1)

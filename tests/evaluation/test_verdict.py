@@ -1,5 +1,6 @@
 """What the verdict, the tables and `--fail-under` make of known results."""
 
+import math
 import random
 
 import pytest
@@ -23,15 +24,17 @@ def results(before, after, samples=20, task="multikey", threshold=0.9, control=0
                 records.append(place | {"distance": distance, "correct": float(right), "log_prob": 5.0 * right - 6})
         return {
             **{"name": "it", "needle": records, "pattern": pattern, "limit": None, "refusal": [], "cost": []},
-            **{"perplexity": {"value": 10}, "kv_bytes": 31 if pattern else 100, "tasks": {}},
+            **{"perplexity": {"value": 10}, "kv_bytes": 31 if pattern else 100, "tasks": {}, "cache_bytes": []},
             "control": [{"task": task, "length": 512, "correct": control}],
             "shape": {"softmax_layers": 2, "kv_heads": 2},
         }
 
     data = {"before": side(before, None), "after": side(after, PATTERN), "variants": [], "pattern": PATTERN}
+    data |= {"rivals": [], "prompts": None}
     for key, (was, now) in more.items():
         data["before"][key], data["after"][key] = was, now
     data["settings"] = {"needle_tasks": [task], "threshold": threshold, "lengths": LENGTHS, "text": "text"}
+    data["settings"]["spot_checks"] = []
     data |= {"model": {"advertised_context": None, "trained_context": None}, "environment": {"hardware": "CPU"}}
     return data | {"summary": summarize(data)}
 
@@ -129,3 +132,60 @@ def test_a_built_in_task_that_passes_does_not_cover_for_the_users_own():
     data["settings"]["needle_tasks"].insert(0, "needle")
     [reason] = shortfalls(data | {"summary": summarize(data)}, 0.9)
     assert reason.startswith("your needle could not measure")
+
+
+def with_rival(data, size, accuracy, perplexity):
+    """The variant has 31 of 100 bytes and a perplexity of 10.5."""
+
+    def costs(size, value):
+        stretches = [math.log(value) + noise * (value - 10) for noise in (-0.001, 0, 0.001)]
+        return {
+            "cache_bytes": [{"length": 2048, "bytes": size}],
+            "perplexity": {"value": value, "stretches": stretches},
+        }
+
+    rival = results([1] * 3, [accuracy] * 3)["after"] | {"name": "4-bit cache"} | costs(size, perplexity)
+    rival["needle"] = [record for record in rival["needle"] if record["length"] == 2048 and record["sample"] < 10]
+    return data | {
+        "before": data["before"] | costs(100, 10),
+        "after": data["after"] | costs(31, 10.5),
+        "rivals": [rival],
+    }
+
+
+@pytest.mark.parametrize(
+    ("size", "accuracy", "perplexity", "said"),
+    [
+        (28, 0.8, 10.1, "the better choice: it takes 28% of the memory at 2,048 tokens, against 31%, and it is sig"),
+        (28, 0.8, 10.5, "the better choice: it takes 28% of the memory at 2,048 tokens, against 31%, and no measure"),
+        (53, 0.8, 10.1, "cache takes 53% of the memory at 2,048 tokens, against 31%; it is significantly better on p"),
+        (28, 0.3, 10.1, "cache takes 28% of the memory at 2,048 tokens, against 31%; it is significantly better on "
+         "perplexity and worse on multikey."),
+    ],
+)  # fmt: skip
+def test_the_verdict_says_when_rounding_alone_is_the_better_choice(size, accuracy, perplexity, said):
+    data = with_rival(results([1] * 3, [0.8] * 3), size, accuracy, perplexity)
+    assert said in " ".join(verdict(data))
+    assert tables(data)["rivals"].rows[2][0] == "multikey, % of 50 questions"
+
+
+def replies(count, length, share):
+    return [{"length": length, "tokens": 100, "kl": 1.0, "same": round(100 * share) + i % 2} for i in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("records", "reason"),
+    [
+        (replies(8, 900, 0.95), None),
+        (replies(8, 900, 0.85), "keeps 85.5% of the likeliest tokens on your prompts"),
+        (replies(50, 20, 0.99) + replies(4, 200, 0.8), "80.5% of the likeliest tokens on your prompts that leave"),
+        (replies(50, 300, 0.99) + replies(4, 2000, 0.8), "on your prompts of up to 2,048 tokens, under 90.0%"),
+        (replies(1, 900, 0.99), "your prompts are inconclusive"),
+        (replies(8, 33, 0.99), "none of them leaves the window"),
+        (replies(8, 34, 0.99), None),
+    ],
+)
+def test_fail_under_on_the_users_prompts(records, reason):
+    data = results([0] * 3, [0] * 3) | {"prompts": {"variants": [records], "rivals": [], "precision": None}}
+    found = "; ".join(shortfalls(data | {"summary": summarize(data)}, 0.9))
+    assert reason in found if reason else not found

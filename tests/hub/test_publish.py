@@ -59,7 +59,15 @@ def test_convert_publish_and_evaluate_against_the_recorded_base(hub, saved_model
     assert repo.private and not leaks(repo)
     assert set(repo.files) == {
         *("README.md", "chat_template.jinja", "config.json", "configuration_hf_swa.py", "generation_config.json"),
-        *("heads.png", "model.safetensors", "needles.png", "perplexity.png", "report.html", "results.json"),
+        *(
+            "bytes.png",
+            "heads.png",
+            "model.safetensors",
+            "needles.png",
+            "perplexity.png",
+            "report.html",
+            "results.json",
+        ),
         *("scores.json", "tokenizer.json", "tokenizer_config.json", "LICENSE", "USE_POLICY.md", "pattern.json"),
         MANIFEST,
     }
