@@ -73,8 +73,15 @@ class Bench:
         check_agreement(*(model.generate(**inputs, **options).logits[0] for model in pair))
         return stock, patched(stock, window, self.backend), peer
 
-    def hybrid(self, stock: Any, window: int) -> Any:
-        return patched(stock, self.size(window), self.backend, full_heads=quarter_of_heads(stock.config))
+    def hybrid(self, stock: Any, window: int, kv_dtype: str | None = None) -> Any:
+        full = quarter_of_heads(stock.config)
+        return patched(stock, self.size(window), self.backend, full_heads=full, kv_dtype=kv_dtype)
+
+    def rounded(self, stock: Any, window: int, length: int, repeats: int) -> Case:
+        inputs, figures = self.prompts(length), ("first token", "decode", "KV cache")
+        models = {"hf_swa": self.hybrid(stock, window, "int4"), "unrounded": self.hybrid(stock, window)}
+        trials = {name: generation(model, inputs, 33) for name, model in models.items()}
+        return Case(f"25% full heads in int4, {length:,} tokens, W={window}", figures, trials, repeats, shown=figures)
 
     def attention_call(self, heads: tuple[int, int, int], length: int, window: int, backward: bool) -> Case:
         """One layer's call, with sinks. The timed call of ours also turns the queries for the sinks."""
@@ -179,6 +186,8 @@ def cpu(bench: Bench) -> Iterator[Case]:
     yield against_unpatched(name, bench.hybrid(stock, 128), stock, inputs, 17, 4).showing("first token")
     case = against_unpatched("25% full heads, 8,192 tokens", hybrid, stock, bench.prompts(8192), 33, 1, "KV cache")
     yield case.showing("first token", "decode", "KV cache")
+    yield bench.rounded(stock, 128, 2048, 3)
+    yield bench.rounded(stock, 128, 8192, 2)
     for length, repeats in ((200, 5), (4096, 2)):
         ids = bench.prompts(length)["input_ids"]
         yield Case(
@@ -219,6 +228,7 @@ def gpu(bench: Bench) -> Iterator[Case]:
     hybrid = bench.hybrid(stock, 4096)
     case = against_unpatched("25% full heads, 131,072 tokens", hybrid, stock, long, 65, 1, "KV cache")
     yield case._replace(warm_up=True).showing("first token", "decode")
+    yield bench.rounded(stock, 4096, 131072, 1)._replace(warm_up=True)
     contenders, figure = {"hf_swa": hybrid, "unpatched": stock}, "decode, for each row"
     trials = {name: fullest_batch(model, bench.prompts(32768), figure) for name, model in contenders.items()}
     yield Case("25% full heads, 32,768 tokens, the largest batch that fits", (figure,), trials).showing(figure)

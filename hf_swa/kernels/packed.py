@@ -10,7 +10,7 @@ from .parts import HIDDEN, Mask
 from .portable import Portable, capped
 from .rounding import from_codes, read_codes, to_codes, unpack
 
-NUMBERS = {"cpu": 2**20}  # unpacked at once
+NUMBERS = {"cpu": 2**21}  # unpacked at once
 MOST_NUMBERS = 2**25
 FEWEST_SLOTS = 64
 

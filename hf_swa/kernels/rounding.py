@@ -61,8 +61,11 @@ def read_codes(packed: Tensor, kv_dtype: str, dtype: torch.dtype) -> tuple[Tenso
     """Codes [..., width] and scales [..., 1], whose product is the vector on the codes' axes."""
     words = packed if packed.shape[-1] % SCALE_BYTES == 0 else packed[..., -SCALE_BYTES:].clone()
     bits = words.view(torch.int32)[..., -1:]
-    if kv_dtype != "int4":
-        return packed[..., :-SCALE_BYTES].view(SYMMETRIC[kv_dtype][0]).to(dtype), bits.view(torch.float32)
+    if kv_dtype == "int8":
+        return packed[..., :-SCALE_BYTES].view(torch.int8).to(dtype), bits.view(torch.float32)
+    if kv_dtype == "fp8":  # as the bits of a float16 that is 256 times smaller, since a CPU casts fp8 one at a time
+        halves = packed.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16)
+        return halves[..., :-SCALE_BYTES].to(dtype), bits.view(torch.float32) * 256
     codes = packed.new_empty((*packed.shape[:-1], 2, packed.shape[-1] - SCALE_BYTES), dtype=dtype)
     for half, nibbles in zip(codes.unbind(-2), (packed & 15, packed >> 4), strict=True):  # whole rows are faster
         half.copy_(nibbles[..., :-SCALE_BYTES])
