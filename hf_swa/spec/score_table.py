@@ -26,12 +26,17 @@ def _counts(cells: list[str]) -> bool:
     return any([_number(cell) for cell in cells] == list(range(first, first + len(cells))) for first in (0, 1))
 
 
+def _is_heading(cells: list[str], heads: int) -> bool:
+    """Two numbers that count could as well be a mask's row."""
+    return _number(cells[-1]) is None or (len(cells) > 2 and _counts(cells[-heads:]))
+
+
 def read_table(text: str, kv: KVShape) -> list[list[float]]:
     """Only their order matters, so values need not lie in 0 to 1. A title, a header and row labels are left out."""
     layers, heads = len(kv.layers), max(kv.heads)
     lines = enumerate(text.splitlines(), 1)
-    rows = [(n, cells) for n, line in lines if not line.startswith("#") and (cells := _cells(line))]
-    while len(rows) > layers and (_number(rows[0][1][-1]) is None or _counts(rows[0][1][-heads:])):
+    rows = [(n, cells) for n, line in lines if (cells := _cells(line))]
+    while len(rows) > layers and _is_heading(rows[0][1], heads):
         del rows[0]
     labels = [cells[0] for _, cells in rows]
     if all(len(cells) == heads + 1 for _, cells in rows) and (_counts(labels) or {*map(_number, labels)} == {None}):

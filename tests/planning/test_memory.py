@@ -148,6 +148,8 @@ def test_the_estimate_holds_for_training_and_calibration(family, dtype, monkeypa
         on_host = footprint.layer_inputs(1024) * (mode == "offload" and DEVICE == "cpu")
         with activations.activations(model, mode):
             assert_holds(footprint.training(1024, mode, 16, None) + on_host, lambda: step(model, 1024))
+    hf_swa.patch(model, window=256, full_layers=[0, 1], full_heads={2: [1]}, kv_dtype="int4")
+    assert_holds(footprint.training(1024, "keep", 16, None), lambda: step(model, 1024))
 
 
 @pytest.mark.parametrize(("family", "dtype"), [*SHAPES, ("gemma2", torch.float32)])
