@@ -53,6 +53,11 @@ class PatchedConfig:
     @_attn_implementation.setter
     def _attn_implementation(self, value: Any) -> None:
         """Remembered for `unpatch`; a caller's choice never replaces the pattern."""
+        if isinstance(value, str) and value.startswith("vllm"):
+            raise UnsupportedError(
+                "vLLM has not loaded the hf_swa plugin; install hf_swa where vLLM runs, and name hf_swa in "
+                "VLLM_PLUGINS if that is set"
+            )
         if value != IMPLEMENTATION:
             self.stock_class._attn_implementation.fset(self, value)
         vars(self).setdefault("_attn_implementation_internal", None)

@@ -8,11 +8,12 @@ from torch import Tensor
 from .base import Backend, Softmax, join, wide_dtype
 from .parts import HIDDEN, Mask
 from .portable import Portable, capped
-from .rounding import from_codes, read_codes, to_codes, unpack
+from .rounding import Codes, from_codes, to_codes, unpack
 
 NUMBERS = {"cpu": 2**21}  # unpacked at once
 MOST_NUMBERS = 2**25
 FEWEST_SLOTS = 64
+KEYS, VALUES = ((..., side, slice(None)) for side in range(2))
 
 
 def _block_slots(entries: Tensor, width: int) -> int:
@@ -32,7 +33,7 @@ def join_past(
 
 
 class Packed(Portable):
-    """Decoding, on any device. The query is turned to the codes' axes, and the scales multiply scores and weights."""
+    """Decoding, on any device. The query is turned to the codes' axes, so scales and zero points act on sums."""
 
     def __init__(self, kv_dtype: str) -> None:
         self.kv_dtype = kv_dtype
@@ -53,15 +54,21 @@ class Packed(Portable):
         size, used, outs, totals = _block_slots(held, width), bias.shape[3], [], []
         for start in range(0, used, size):
             seen = slice(start, min(start + size, used))
-            codes, scales = read_codes(held[:, :, seen], self.kv_dtype, turned.dtype)
-            (k, v), (of_keys, of_values) = codes.unbind(3), scales.permute(3, 0, 1, 4, 2)
-            scores = capped((turned @ k.mT).mul_(of_keys), softcap)
+            codes = Codes.read(held[:, :, seen], self.kv_dtype)
+            scales = codes.scale.permute(3, 0, 1, 4, 2)  # [keys and values, batch, heads, 1, slots]
+            zeros = None if codes.zero is None else codes.zero.permute(3, 0, 1, 4, 2)
+            scores = turned @ codes.numbers(turned.dtype, KEYS).mT
+            if zeros is not None:
+                scores.addcmul_(turned.sum(-1, keepdim=True), zeros[0], value=-1)
+            scores = capped(scores.mul_(scales[0]), softcap)
             if len(bias):  # finite, as it may hide a whole block
                 scores.add_(bias[..., seen]).clamp_(min=HIDDEN)
             weights = scores.softmax(-1)
             if size < used or sink_logits is not None:
                 totals.append(scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log_())
-            outs.append(weights.mul_(of_values) @ v)
+            outs.append(weights.mul_(scales[1]) @ codes.numbers(turned.dtype, VALUES))
+            if zeros is not None:
+                outs[-1].sub_(weights.mul_(zeros[1]).sum(-1, keepdim=True))
         out = outs[0]
         if totals:
             if sink_logits is not None:

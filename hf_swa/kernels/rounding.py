@@ -5,7 +5,7 @@ with the even one low, and has its zero point in the scale's last four bits.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,19 +57,33 @@ def _int4(x: Tensor) -> tuple[Tensor, Tensor]:
     return low.add(high, alpha=16), scale.view(torch.int32) & -16 | zero
 
 
-def read_codes(packed: Tensor, kv_dtype: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes [..., width] and scales [..., 1], whose product is the vector on the codes' axes."""
-    words = packed if packed.shape[-1] % SCALE_BYTES == 0 else packed[..., -SCALE_BYTES:].clone()
-    bits = words.view(torch.int32)[..., -1:]
-    if kv_dtype == "int8":
-        return packed[..., :-SCALE_BYTES].view(torch.int8).to(dtype), bits.view(torch.float32)
-    if kv_dtype == "fp8":  # as the bits of a float16 that is 256 times smaller, since a CPU casts fp8 one at a time
-        halves = packed.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16)
-        return halves[..., :-SCALE_BYTES].to(dtype), bits.view(torch.float32) * 256
-    codes = packed.new_empty((*packed.shape[:-1], 2, packed.shape[-1] - SCALE_BYTES), dtype=dtype)
-    for half, nibbles in zip(codes.unbind(-2), (packed & 15, packed >> 4), strict=True):  # whole rows are faster
-        half.copy_(nibbles[..., :-SCALE_BYTES])
-    return codes.flatten(-2).sub_((bits & 15).to(dtype)), (bits & -16).view(torch.float32)
+class Codes(NamedTuple):
+    """On the codes' axes, a vector is `(numbers() - zero) * scale`."""
+
+    pieces: list[Tensor]  # of the channels, still in a narrow type
+    scale: Tensor  # [..., 1]
+    zero: Tensor | None = None
+
+    @classmethod
+    def read(cls, packed: Tensor, kv_dtype: str) -> "Codes":
+        """Whole rows are converted, and the scale's bytes then cut off, as that is faster."""
+        words = packed if packed.shape[-1] % SCALE_BYTES == 0 else packed[..., -SCALE_BYTES:].clone()
+        bits, codes = words.view(torch.int32)[..., -1:].contiguous(), slice(-SCALE_BYTES)
+        if kv_dtype == "int8":
+            return cls([packed.view(torch.int8)[..., codes]], bits.view(torch.float32))
+        if kv_dtype == "fp8":  # as the bits of a float16 that is 256 times smaller, since a CPU casts fp8 one at a time
+            halves = packed.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+            return cls([halves.view(torch.float16)[..., codes]], bits.view(torch.float32) * 256)
+        nibbles = [(packed & 15)[..., codes], (packed >> 4)[..., codes]]
+        return cls(nibbles, (bits & -16).view(torch.float32), (bits & 15).float())
+
+    def numbers(self, dtype: torch.dtype, at: Any = ...) -> Tensor:
+        """[..., width], of the vectors that `at` selects."""
+        pieces = [piece[at] for piece in self.pieces]
+        result = pieces[0].new_empty((*pieces[0].shape[:-1], len(pieces) * pieces[0].shape[-1]), dtype=dtype)
+        for channels, piece in zip(result.chunk(len(pieces), -1), pieces, strict=True):
+            channels.copy_(piece)
+        return result
 
 
 def to_codes(q: Tensor, kv_dtype: str) -> Tensor:
@@ -83,8 +97,9 @@ def from_codes(x: Tensor, kv_dtype: str) -> Tensor:
 
 def unpack(packed: Tensor, kv_dtype: str, dtype: torch.dtype) -> Tensor:
     """From [..., bytes] to [..., width]."""
-    codes, scales = read_codes(packed, kv_dtype, torch.promote_types(dtype, torch.float32))
-    return from_codes(codes, kv_dtype).mul_(scales).to(dtype)
+    codes = Codes.read(packed, kv_dtype)
+    x = codes.numbers(torch.promote_types(dtype, torch.float32))
+    return from_codes(x if codes.zero is None else x.sub_(codes.zero), kv_dtype).mul_(codes.scale).to(dtype)
 
 
 @torch.library.custom_op("hf_swa::pack", mutates_args=())

@@ -184,7 +184,7 @@ def test_attention_unpacks_only_a_block_at_a_time(no_grad, monkeypatch, size):
     cache = model(tokens(1, 2000), logits_to_keep=1).past_key_values
     with Peak() as peak:
         model(tokens(1, size), past_key_values=cache)
-    assert 64 * 4 * 2 * 64 * 4 < peak.bytes < cache.nbytes
+    assert 64 * 4 * 64 * 4 < peak.bytes < cache.nbytes
 
 
 def test_what_cannot_be_rounded_is_refused():

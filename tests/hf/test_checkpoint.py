@@ -173,3 +173,8 @@ def test_an_adapter_on_a_patched_checkpoint_saves_and_loads(tmp_path):
     loaded = hf_swa.load(tmp_path / "adapter", is_trainable=True)
     close(loaded(ids).logits, model(ids).logits)
     assert any(weight.requires_grad for weight in loaded.parameters())
+
+
+def test_vllm_without_the_plugin_cannot_take_over_the_attention():
+    with pytest.raises(hf_swa.UnsupportedError, match="VLLM_PLUGINS"):
+        pair()[0].config._attn_implementation = "vllm"
