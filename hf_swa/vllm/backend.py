@@ -15,12 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from ..kernels.base import Softmax
 from ..spec.layers import RotarySpec
 from .flash import FlashWindow
-from .portable import PortableWindow
 from .window import WindowKernel
-
-
-def kernel_for(model_config: Any) -> type[WindowKernel]:
-    return FlashWindow if FlashWindow.applies(model_config) else PortableWindow
 
 
 class WindowBuilder(AttentionMetadataBuilder):

@@ -1,8 +1,7 @@
-"""Windowed heads on a CPU, and wherever FlashAttention does not apply: their pages are gathered for PyTorch's kernels.
+"""Windowed heads on any device and in any dtype: their pages are gathered for PyTorch's kernels."""
 
-vLLM's CPU kernel gives no log-sum-exp to merge the sinks by. A page is laid out as [tokens, heads, key and value].
-"""
-
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,113 +10,134 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.backends import backend, choose
+from ..kernels.base import wide_dtype
 from ..kernels.layout import Span
-from ..kernels.parts import Part, Parts
+from ..kernels.memo import Memo
+from ..kernels.parts import Parts
+from ..kernels.portable import capped
 from ..models.rotary import Rotation
 from ..spec.layers import RotarySpec
 from .window import FP8, WindowKernel, on_device, to_fp8
 
 GATHERED = {"cpu": 2**13}  # tokens at a time, so that they stay in the processor's cache ...
 MOST_GATHERED = 2**16  # ... or elsewhere take little memory
-
-
-class Steps(NamedTuple):
-    """Requests with one token each. Their sinks and windows are a batch."""
-
-    tokens: slice
-    blocks: Tensor
-    bias: Tensor  # [requests, 1, 1, keys]
-    turns: dict[RotarySpec | None, Rotation]  # of the sinks
-
-
-class Chunk(NamedTuple):
-    """One request's tokens."""
-
-    tokens: slice
-    keys: tuple[Tensor, Tensor]  # the block and the place in it of each
-    parts: dict[RotarySpec | None, list[Part]]
+Run = Callable[[Any, Tensor, Tensor, Tensor], None]  # of a layer's `impl`, some queries, its cache and their output
 
 
 class Plan(NamedTuple):
-    places: tuple[Tensor, Tensor]  # of the new keys
-    steps: list[Steps]
-    chunks: list[Chunk]
+    places: Any  # of the new keys
+    runs: list[tuple[slice, Run]]  # each for some of the step's tokens
+
+
+class Gathered(NamedTuple):
+    """For requests with one token each: the blocks with their sinks and then those with their windows."""
+
+    blocks: Tensor  # [requests x columns]
+    columns: np.ndarray  # [requests, columns]: which of its blocks that is; shorter rows go on past their last
+    skipped: np.ndarray  # [requests, 1]: the blocks between the two
+    turns: dict[RotarySpec | None, Rotation]  # of the sinks, to their distance
 
 
 class PortableWindow(WindowKernel):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.has_softcap = any(layer.softcap for layer in arguments[-1].model_config.hf_swa.layers)
+    """A page is laid out as [tokens, heads, key and value]."""
 
     @classmethod
     def takes(cls, cache_dtype: str, model_config: Any) -> bool:
         return cache_dtype in FP8
 
     def plan(self, batch: Any, starts: np.ndarray, lengths: np.ndarray) -> Plan:
-        table, counts = batch.block_table_tensor, np.diff(starts)
-        slots = batch.slot_mapping[: starts[-1]].clamp(min=0)  # a trial run writes to the block that nobody has
-        single = 0 if self.has_softcap else int(np.cumprod(counts == 1).sum())  # vLLM puts them first
-        keys = min(self.window + self.sinks, int(lengths.max())) + 2 * self.block
-        rows = max(GATHERED.get(table.device.type, MOST_GATHERED) // keys, 1)
-        pieces = [slice(first, min(first + rows, single)) for first in range(0, single, rows)]
-        return Plan(
-            (slots // self.block, slots % self.block),
-            [self._steps(piece, table[piece], lengths[piece, None] - 1) for piece in pieces],
-            [
-                self._chunk(slice(starts[row], starts[row + 1]), table[row], int(lengths[row]))
-                for row in range(single, len(counts))
-                if counts[row]
-            ],
-        )
+        table, counts, runs, first = batch.block_table_tensor, np.diff(starts), [], 0
+        for is_step, alike in itertools.groupby(counts[counts > 0] == 1):  # padding is last
+            stop = first + len(list(alike))
+            runs += self.runs(is_step, table[first:stop], starts[first : stop + 1], lengths[first:stop])
+            first = stop
+        return Plan(self.places(batch.slot_mapping[: starts[-1]]), runs)
 
-    def _steps(self, tokens: slice, table: Tensor, positions: np.ndarray) -> Steps:
+    def runs(
+        self, is_step: bool, table: Tensor, starts: np.ndarray, lengths: np.ndarray
+    ) -> Iterator[tuple[slice, Run]]:
+        """For adjacent requests, of which all or none have one token."""
+        keys = self.rule.keys(int(lengths.max())) + 2 * self.block
+        size = max(GATHERED.get(table.device.type, MOST_GATHERED) // keys, 1) if is_step else 1
+        for first in range(0, len(lengths), size):
+            rows = slice(first, min(first + size, len(lengths)))
+            tokens = slice(starts[rows.start], starts[rows.stop])
+            if is_step:
+                positions = lengths[rows, None].astype(np.int64) - 1
+                yield tokens, self.steps(self._gathered(table[rows], positions), positions)
+            else:
+                yield tokens, self._chunk(table[first], int(tokens.stop - tokens.start), int(lengths[first]))
+
+    def _gathered(self, table: Tensor, positions: np.ndarray) -> Gathered:
         last = positions // self.block
         skipped = ((positions - self.window + 1) // self.block - self.sink_blocks).clip(0)
-        columns = np.arange((last - skipped).max() + 1)
+        columns = np.arange(max((last - skipped).max() + 1, self.sink_blocks))
         columns = columns + skipped * (columns >= self.sink_blocks)
-        keys = (columns[:, :, None] * self.block + np.arange(self.block)).reshape(len(columns), -1)
-        is_seen = (keys <= positions) & ((positions - keys < self.window) | (keys < self.sinks))
-        bias = on_device(np.where(is_seen, 0, -np.inf)[:, None, None], table.device).to(self.dtype)
-        blocks = table.gather(1, on_device(np.minimum(columns, last).astype(np.int64), table.device)).flatten()
-        is_late = positions.max() >= self.window + self.sinks
-        turns = self.turns(on_device(positions[:, None], table.device)) if is_late else {}
-        return Steps(tokens, blocks, bias, {name: turn.inverse() for name, turn in turns.items()})
+        blocks = table.gather(1, on_device(np.minimum(columns, last), table.device)).flatten()
+        is_early = self.rule.is_causal_for(int(positions.max()) + 1)
+        turns = {} if is_early else self.turns(on_device(positions[:, None], table.device))
+        return Gathered(blocks, columns, skipped, {name: turn.inverse() for name, turn in turns.items()})
 
-    def _chunk(self, tokens: slice, table: Tensor, end: int) -> Chunk:
-        columns = np.arange(tokens.stop - tokens.start)[None]
-        start, sinks, none = end - columns.size, np.arange(min(self.sinks, end)), np.zeros((1, 0), np.int64)
-        dropped = start + 1 - self.rule.keys(start + 1)
-        keys = on_device(np.r_[sinks, len(sinks) + dropped : end], table.device)
+    def steps(self, gathered: Gathered, positions: np.ndarray) -> Run:
+        keys = (gathered.columns[:, :, None] * self.block + np.arange(self.block)).reshape(len(positions), -1)
+        is_seen = (keys <= positions) & ((positions - keys < self.window) | (keys < self.sinks))
+        bias = on_device(np.where(is_seen, 0, -np.inf)[:, None, None], gathered.blocks.device).to(self.dtype)
+
+        def run(impl: Any, q: Tensor, cache: Tensor, out: Tensor) -> None:
+            k, v = self._entries(impl, self._pages(cache).index_select(0, gathered.blocks), len(q))
+            if turn := gathered.turns.get(impl.rotary):
+                k[:, : self.sinks] = turn.apply(k[:, : self.sinks])
+            q = q.unflatten(1, (impl.num_kv_heads, -1))  # a KV head's query heads stand in for tokens
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+            if impl.softmax.softcap:
+                scores = capped(q @ k.mT * impl.scale, impl.softmax.softcap) + bias
+                out.view(q.shape).copy_(scores.softmax(-1, wide_dtype(q)).to(v.dtype) @ v)
+            else:
+                out.view(q.shape).copy_(F.scaled_dot_product_attention(q, k, v, bias, scale=impl.scale))
+
+        return run
+
+    def _chunk(self, table: Tensor, count: int, end: int) -> Run:
+        start, sinks, none = end - count, np.arange(min(self.sinks, end)), np.zeros((1, 0), np.int64)
+        dropped, columns = start + 1 - self.rule.keys(start + 1), np.arange(count)[None]
+        tokens = on_device(np.r_[sinks, len(sinks) + dropped : end], table.device)
+        places = table[tokens // self.block].long(), tokens % self.block
         span = Span(slice(0, 1), start, columns, start + columns, sinks[None], none, none[0], True)
-        parts = {
-            name: Parts(self.rule, self.rotaries.get(name), start - dropped, 0, table.device).causal([span])
-            for name in (None, *self.rotaries)
-        }
-        return Chunk(tokens, (table[keys // self.block].long(), keys % self.block), parts)
+        parts = Memo()
+
+        def run(impl: Any, q: Tensor, cache: Tensor, out: Tensor) -> None:
+            kernels = backend(choose("auto", q.device, q.dtype, q.shape[2], 0.0, bool(impl.softmax.softcap)))
+            maker = Parts(self.rule, self.rotaries.get(impl.rotary), start - dropped, 0, q.device)
+            k, v = self.read(impl, cache, places)
+            for part in parts.once(impl.rotary, lambda: maker.causal([span])):
+                out[None][part.queries] = kernels.part(part, q[None][part.queries], k, v, impl.softmax)[0]
+
+        return run
 
     def attend(self, plan: Plan, layer: Any, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, out: Tensor) -> None:
-        impl, (blocks, heads, block, _), width = layer.impl, cache.shape, q.shape[2]
-        pages, fp8 = cache.view(blocks, block, heads, 2 * width), FP8.get(impl.kv_cache_dtype)
-        new = torch.cat([k, v], 2)[: len(plan.places[0])]
-        pages.index_put_(plan.places, to_fp8(new, fp8).view(torch.uint8) if fp8 else new)
+        self.write(layer.impl, cache, plan.places, k, v)
+        for tokens, run in plan.runs:
+            if tokens.stop - tokens.start == len(q):
+                run(layer.impl, q, cache, out)
+            else:
+                run(layer.impl, q[tokens], cache, out[tokens])
 
-        def read(entries: Tensor, rows: int) -> tuple[Tensor, ...]:
-            """Keys and values, as [rows, tokens, heads, width]."""
-            return (entries.view(fp8).to(q.dtype) if fp8 else entries).view(rows, -1, heads, 2, width).unbind(3)
+    def places(self, slots: Tensor) -> Any:
+        slots = slots.clamp(min=0)  # a trial run writes to the block that no request has
+        return slots // self.block, slots % self.block
 
-        for tokens, gathered, bias, turns in plan.steps:
-            keys, values = read(pages.index_select(0, gathered), len(bias))
-            if turn := turns.get(impl.rotary):
-                sinks = keys[:, : self.sinks]
-                sinks.copy_(turn.apply(sinks))
-            queries = q[tokens].unflatten(1, (heads, -1))  # a KV head's query heads stand in for tokens
-            result = F.scaled_dot_product_attention(
-                queries, keys.transpose(1, 2), values.transpose(1, 2), bias, scale=impl.scale
-            )
-            out[tokens].view(queries.shape).copy_(result)
-        for tokens, places, parts in plan.chunks:
-            kernels = backend(choose("auto", q.device, q.dtype, width, 0.0, bool(impl.softmax.softcap)))
-            keys, values = read(pages[places], 1)
-            for part in parts.get(impl.rotary, parts[None]):
-                result = kernels.part(part, q[None, tokens][part.queries], keys, values, impl.softmax)[0]
-                out[None, tokens][part.queries] = result
+    def write(self, impl: Any, cache: Tensor, places: Any, k: Tensor, v: Tensor) -> None:
+        new, fp8 = torch.cat([k, v], 2)[: len(places[0])], FP8.get(impl.kv_cache_dtype)
+        self._pages(cache).index_put_(places, to_fp8(new, fp8).view(torch.uint8) if fp8 else new)
+
+    def read(self, impl: Any, cache: Tensor, places: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        """The keys and the values at these blocks and offsets, as [1, tokens, heads, width]."""
+        return self._entries(impl, self._pages(cache)[places], 1)
+
+    def _pages(self, cache: Tensor) -> Tensor:
+        return cache.view(len(cache), self.block, cache.shape[1], -1)
+
+    def _entries(self, impl: Any, stored: Tensor, rows: int) -> tuple[Tensor, ...]:
+        if fp8 := FP8.get(impl.kv_cache_dtype):
+            stored = stored.view(fp8).to(self.dtype)
+        return stored.view(rows, -1, impl.num_kv_heads, 2, impl.head_size).unbind(3)

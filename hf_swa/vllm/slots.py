@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -16,11 +17,15 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVCach
 
 from ..kernels.rounding import rounded
 from ..models.rotary import Rotary
-from ..spec.paging import FULL_BLOCKS, WINDOW_BLOCKS
+from ..spec.paging import FULL_BLOCKS, WINDOW_BLOCKS, Demand
 from ..spec.pattern import Rule
-from .backend import WindowBackend, kernel_for
+from . import cpu
+from .backend import WindowBackend
+from .flash import FlashWindow
 from .manager import SinkWindowManager
+from .portable import PortableWindow
 from .scheduler import tokens_in_flight
+from .window import WindowKernel
 
 
 class Slot(Attention):
@@ -47,13 +52,13 @@ class SlotMaker:
 
     def __init__(self, rule: Rule, stock: Sequence[Any], vllm_config: Any) -> None:
         self.rule, self.stock, self.vllm_config = rule, stock, vllm_config
-        model, cache, self.kernel = vllm_config.model_config, vllm_config.cache_config, None
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        self.kernel: type[WindowKernel] = FlashWindow if FlashWindow.applies(model) else PortableWindow
         if rule.window is None:
             self.backend, cache_dtype = _with_shared_blocks(stock[0].attn_backend), cache.cache_dtype
             self.manager = FullAttentionManager.config()
         else:
-            self.backend, self.kernel = WindowBackend, kernel_for(model)
-            cache_dtype = cache.sliding_window_cache_dtype or cache.cache_dtype
+            self.backend, cache_dtype = WindowBackend, cache.sliding_window_cache_dtype or cache.cache_dtype
             if cache.kv_cache_dtype_skip_layers or not self.kernel.takes(cache_dtype, model):
                 cache_dtype = "auto"
             sizes = {"sliding_window": rule.window, "sinks": rule.sinks, "in_flight": tokens_in_flight(vllm_config)}
@@ -62,16 +67,20 @@ class SlotMaker:
         vars(self.cache_config).update(
             cache_dtype=cache_dtype, sliding_window=None, sliding_window_cache_dtype=None, kv_cache_dtype_skip_layers=[]
         )
-        self.head_bytes = self.backend.customize_spec(self._spec(1, 1)).page_size_bytes
-        kernel_sizes = self.backend.get_supported_kernel_block_sizes()
-        wanted = (
-            [cache.block_size] if cache.user_specified_block_size else WINDOW_BLOCKS if rule.window else FULL_BLOCKS
-        )
-        self.block_sizes = [
+        is_plain = self.kernel is PortableWindow and cache_dtype == "auto" and stock[0].head_size % cpu.MULTIPLE == 0
+        self.may_use_cpu_kernel = bool(rule.window) and is_plain and current_platform.is_cpu()
+
+    def demand(self, heads: list[int]) -> Demand:
+        """Of slots with room for these numbers of heads."""
+        cache, allowed = self.vllm_config.cache_config, self.backend.get_supported_kernel_block_sizes()
+        blocks = [
             size
-            for size in wanted
-            if any(size % x.base == 0 if isinstance(x, MultipleOf) else size == x for x in kernel_sizes)
-        ] or [cache.block_size]
+            for size in (WINDOW_BLOCKS if self.rule.window else FULL_BLOCKS)
+            if any(size % x.base == 0 if isinstance(x, MultipleOf) else size == x for x in allowed)
+        ]
+        head = self.backend.customize_spec(self._spec(1, 1)).page_size_bytes
+        blocks = blocks if blocks and not cache.user_specified_block_size else [cache.block_size]
+        return Demand(self.rule, [head * n for n in heads], blocks, cpu.MULTIPLE if self.may_use_cpu_kernel else 1)
 
     def _spec(self, block: int, heads: int) -> Any:
         name = self.cache_config.cache_dtype
@@ -90,7 +99,8 @@ class SlotMaker:
             spec: Rotary(torch.tensor(values, dtype=torch.float32), 2**62, spec.start, spec.interleaved)
             for spec, values in served.frequencies.items()
         }
-        kernel = self.kernel and self.kernel(self.rule, block, rotaries, self.vllm_config)
+        kind = cpu.CpuWindow if self.may_use_cpu_kernel and block % cpu.MULTIPLE == 0 else self.kernel
+        kernel = kind(self.rule, block, rotaries, self.vllm_config) if self.rule.window else None
         is_packed = get_kv_quant_mode(self.cache_config.cache_dtype).is_per_token_head
 
         def make(name: str, room: int, heads: int, layer: int) -> Slot:

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.utils import extract_layer_index
 
 from ..errors import UnsupportedError
-from ..spec.paging import Demand, plan_groups
+from ..spec.paging import plan_groups
 from ..spec.ranks import place
 from ..spec.serving import FIXED_SHARDS
 from .slots import Slot, SlotMaker
@@ -60,7 +60,7 @@ def split_attention(model: Any, vllm_config: Any) -> None:
 
     rooms = placement.slots()
     makers = {rule: SlotMaker(rule, stock, vllm_config) for rule in rooms}
-    demands = [Demand(x, [n * makers[x].head_bytes for n in rooms[x]], makers[x].block_sizes) for x in rooms]
+    demands = [makers[rule].demand(sizes) for rule, sizes in rooms.items()]
     parts = defaultdict(list)
     for number, group in enumerate(plan_groups(demands, vllm_config.model_config.max_model_len)):
         tenants, make = placement.tenants(rank, group.rule), makers[group.rule].for_group(group.block)

@@ -70,6 +70,12 @@ def scheduler_of(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
 
 
+def kernels_of(llm):
+    """The names of those that serve its windowed heads."""
+    slots = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    return {type(slot.impl.kernel).__name__ for slot in slots if getattr(slot, "sliding_window", None)}
+
+
 def prompts(*lengths, seed=0):
     return [tokens(length, seed=seed + number).tolist() for number, length in enumerate(lengths)]
 

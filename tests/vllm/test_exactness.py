@@ -16,6 +16,7 @@ from .engines import (
     differences,
     engine,
     generate,
+    kernels_of,
     load,
     prompts,
     save_adapter,
@@ -45,10 +46,16 @@ def test_a_family_with_a_class_in_vllm_through_its_transformers_back_end(checkpo
     assert_exact(results, load(checkpoint(family)))
 
 
-@pytest.mark.parametrize(("window", "sinks", "full"), [(2, 0, {}), (16, 0, {2: [1]}), (7, 40, {2: [1]}), (33, 16, {})])
-def test_any_window_and_sinks_with_a_prefix_cache(checkpoint, window, sinks, full):
-    folder, (shared, *ends) = checkpoint(pattern=Pattern(window, sinks, full)), prompts(270, 9, 40, 1)
+@pytest.mark.parametrize("kernel", ["CpuWindow", "PortableWindow"])
+@pytest.mark.parametrize(
+    ("family", "window", "sinks", "full"),
+    [("gpt2", 2, 0, {}), ("gemma2", 16, 1, {2: [1]}), ("gpt_neox", 7, 40, {2: [1]}), ("llama", 33, 32, {})],
+)
+def test_any_window_and_sinks_with_a_prefix_cache(checkpoint, monkeypatch, kernel, family, window, sinks, full):
+    monkeypatch.setattr("hf_swa.vllm.slots.WINDOW_BLOCKS", [32 if kernel == "CpuWindow" else 16])
+    folder, (shared, *ends) = checkpoint(family, Pattern(window, sinks, full)), prompts(270, 9, 40, 1)
     with engine(folder, max_num_batched_tokens=100) as llm:
+        assert kernels_of(llm) == {kernel}
         results = generate(llm, [shared[:3], shared[: window + sinks], shared[::-1]], new=50)
         results += [generate(llm, [shared + end])[0] for end in [*ends, ends[0]]]
     assert results[-1].num_cached_tokens >= 160

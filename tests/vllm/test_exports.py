@@ -7,13 +7,14 @@ from hf_swa.hub.export import FOLLOWED, FOLLOWED_BY_LAYER
 
 from .engines import assert_exact, engine, generate, load, prompts
 
-MIXED = [(kind, [0, 3]) for kind in sorted(FOLLOWED_BY_LAYER - {"gemma2"} | {"llama", "qwen3"})]
+# Llama and Mistral are exported as Ministral.
+MIXED = [(kind, [0, 3]) for kind in sorted(FOLLOWED_BY_LAYER - {"gemma2", "ministral"} | {"llama", "qwen3"})]
 CASES = [*MIXED, ("gemma2", [0]), *((kind, []) for kind in sorted(FOLLOWED - FOLLOWED_BY_LAYER | {"mistral"}))]
 
 
 def exported(checkpoint, folder, family, full_layers):
     pattern = hf_swa.Pattern(9, 0, {layer: range(4) for layer in full_layers})
-    source = checkpoint(family, pattern, **{"sliding_window": None} if family == "ministral" else {})
+    source = checkpoint(family, pattern)
     hf_swa.export(source, out=folder)
     return load(source)
 

@@ -5,7 +5,7 @@ import torch
 
 from hf_swa import Pattern
 
-from .engines import PATTERN, VOCAB, assert_exact, differences, engine, generate, load, prompts
+from .engines import PATTERN, VOCAB, assert_exact, differences, engine, generate, kernels_of, load, prompts
 from .flash_stand_in import flash_on_the_cpu
 
 
@@ -23,13 +23,9 @@ def test_chunks_prefixes_and_replayed_steps(checkpoint, family, pattern, version
     texts = prompts(1, 19, 22, 150)
     with flash_on_the_cpu(version), engine(checkpoint(family, pattern), max_num_batched_tokens=21) as llm:
         results = generate(llm, texts, prompt_logprobs=VOCAB) + generate(llm, texts)
-        assert llm.apply_model(kernels_of) == [{"FlashWindow"}]
+        assert kernels_of(llm) == {"FlashWindow"}
     assert results[-1].num_cached_tokens > 0
     assert_exact(results, load(checkpoint(family, pattern)))
-
-
-def kernels_of(model):
-    return {type(x.impl.kernel).__name__ for x in model.modules() if hasattr(getattr(x, "impl", None), "kernel")}
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM takes FP8 on a CPU only with AVX-512")
