@@ -38,7 +38,9 @@ def convert(
         saved = ModelSource(out)
         results = measure(job, evaluation, [Variant("converted", saved, saved.pattern)], training.settings)
         write_report(job.output, results)
-        card = model_card(pattern, results["model"], results, left_out=saved.left_out)
+        card = model_card(
+            pattern, results["model"], results, left_out=saved.left_out, model_type=saved.config.model_type
+        )
         job.output.write_once("README.md", card.encode())
     return check_quality(results, job.options.fail_under)
 

@@ -19,6 +19,7 @@ from .job import Job
 from .patterns import Variant
 
 EXAMPLES = 5
+NOISE = 1e-6  # nats for each token; less is no change
 EXCERPT = 80, 320  # the first and the last tokens of a long prompt that the report shows
 
 
@@ -86,7 +87,7 @@ class PromptStages:
 
     def _examples(self, variant: Variant, records: list[Record]) -> list[Record]:
         """The prompts that changed most, with each model's own greedy reply."""
-        changed = (index for index, record in enumerate(records) if record["kl"] > 0)
+        changed = (index for index, record in enumerate(records) if record["kl"] > NOISE * record["tokens"])
         worst = sorted(changed, key=lambda index: -records[index]["kl"] / records[index]["tokens"])[:EXAMPLES]
 
         def written(side: Variant) -> list[str]:

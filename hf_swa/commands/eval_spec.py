@@ -49,6 +49,8 @@ class EvalSpec:
                 raise InputError(
                     f"{name} compares with the unpatched model; give a --window, a pattern or a checkpoint"
                 )
+        if options.prompts == "":
+            raise InputError("prompts must name a file, a folder or a dataset, and is empty")
         if not options.prompts and (options.max_new_tokens or options.max_prompts):
             raise InputError("max_new_tokens and max_prompts apply to your own prompts; give --prompts")
         seen = job.seen(*sources) if job.data or options.prompts else Seen()

@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..errors import InputError
 from ..spec import formats
 from .layouts import Item
+from .split import HEAD
 
 SPAN = 64
 _WEIGHTS = np.cumprod(np.full(SPAN, 0x9E3779B97F4A7C15, dtype=np.uint64))
@@ -29,7 +30,7 @@ def requests(item: Item) -> list[int]:
     """A hash of all that is said up to each turn that a model would answer, in any spacing or letter case."""
     digest, found = hashlib.blake2b(digest_size=8), []
     for message in item.messages or [{"role": "user", "content": item.text}]:
-        digest.update("".join(message["content"].lower().split()).encode())
+        digest.update("".join(message["content"][:HEAD].lower().split()).encode())
         if message["role"] not in ("assistant", "system"):
             found.append(int.from_bytes(digest.digest()))
     return found

@@ -48,7 +48,7 @@ def read_prompts(data: Data, tokenizer: Any, chat: bool, limits: Limits, seen: S
 
     def unseen(items: Iterator[Item]) -> Iterator[tuple[float, int, Item]]:
         for index, item in enumerate(items):
-            if seen.has(requests(item)[-1:]):
+            if any(seen.has(requests(form)[-1:]) for form in (item, item._replace(messages=None))):
                 tally.note("row", TRAINED, item.where)
             elif len(item.text) > longest:
                 tally.note("row", "left out: longer than the context", item.where)

@@ -14,6 +14,8 @@ from ..runtime.prefill import chunk_tokens
 from .intervals import Record
 from .reading import Reader
 
+LEAST = -1e4  # a log-probability; a token that a model rules out must not make the KL NaN
+
 
 class Reference(NamedTuple):
     """A reply, and what the original model predicts along it. It serves any number of comparisons."""
@@ -86,7 +88,7 @@ def compare(reader: Reader, reference: Reference) -> Record:
     for states, logits in zip(reference.states, _along(_after(reader, prompt), prompt[-1], reply), strict=True):
         was = reference.logits(states).to(logits.device)
         width = min(was.shape[1], logits.shape[1])  # checkpoints may pad one vocabulary differently
-        was, now = (each[:, :width].float().log_softmax(-1) for each in (was, logits))
+        was, now = (each[:, :width].float().log_softmax(-1).clamp(min=LEAST) for each in (was, logits))
         if (terms := F.kl_div(now, was, reduction="none", log_target=True).sum(-1)).isnan().any():
             raise FloatingPointError("the model's logits are NaN; try --dtype float32")
         kl += float(terms.clamp(min=0).sum())

@@ -38,6 +38,7 @@ class Bundle:
         self.folder, self.is_adapter = folder, not (folder / CONFIG).is_file()
         self.left_out: dict[str, list[str]] = {}  # for each config, the fields that are not sent
         self.pattern: Pattern | None
+        self.model_type: str | None = None
         weights = self._read_adapter() if self.is_adapter else self._read_checkpoint()
         templates = [f"{TEMPLATES}/{path.name}" for path in (folder / TEMPLATES).glob("*.jinja")]
         names = [name for name in (*weights, *TOKENIZER_FILES, *templates) if (folder / name).is_file()]
@@ -53,6 +54,7 @@ class Bundle:
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the config in {self.folder}: {error}") from error
         self.pattern, self.head = saved_pattern(config), (config.architectures or [""])[0]
+        self.model_type = config.model_type
         self.base, self.lacks = getattr(config, BASE_KEY, None), getattr(config, LEFT_OUT_KEY, [])
         return weights
 
@@ -112,6 +114,8 @@ class Bundle:
         card = self.own_card
         if card is None and self.pattern:
             about = {"name": name, "on_hub": bool(name), "license": licence_of(name or str(self.folder))}
-            card = model_card(self.pattern, about, self.results, self.head, self.is_adapter, self.lacks)
+            card = model_card(
+                self.pattern, about, self.results, self.head, self.is_adapter, self.lacks, self.model_type
+            )
         if card is not None:
             self.files[CARD] = card.replace(PLACEHOLDER, repo).encode()

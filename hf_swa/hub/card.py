@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..evaluation import summary
 from ..evaluation.results import Results, longest, select
 from ..spec.pattern import Pattern
+from ..spec.serving import ARCHITECTURES
 from .safe_results import LOCAL_MODEL, safe_results
 
 PLACEHOLDER = "path/to/this/checkpoint"
@@ -69,8 +70,12 @@ def model_card(
     head: str = "CausalLM",
     is_adapter: bool = False,
     left_out: Sequence[str] = (),
+    model_type: str | None = None,
 ) -> str:
-    """`base` has the base model's `name`, `on_hub` and `license`; `results` may know them better."""
+    """`base` has the base model's `name`, `on_hub` and `license`; `results` may know them better.
+
+    `model_type` is that of a whole checkpoint.
+    """
     results = results and safe_results(results)
     base = results["model"] if results and (results["model"]["on_hub"] or not base["on_hub"]) else base
     name = base["name"] if base["on_hub"] else LOCAL_MODEL
@@ -94,6 +99,7 @@ def model_card(
         pattern=pattern,
         path=PLACEHOLDER,
         auto=generates and not is_adapter and not head.endswith("ConditionalGeneration"),
+        served=generates and model_type in ARCHITECTURES,
         results=results,
         verdict=results and summary.verdict(results),
         tables=results and summary.tables(results),

@@ -70,7 +70,9 @@ def test_convert_scores_only_held_out_prompts_shows_them_as_text_and_never_sends
     page, card = (out / "report.html").read_text(), (out / "README.md").read_text()
     assert "&lt;script&gt;Zebra {{ 7 }}" in page and "<script>" not in page and "<mark>" in page
     assert "4-bit cache" in page and "4-bit cache" in card and "Zebra" not in card and "prompts" not in card
-    bundle = Bundle(out, None)
+    (out / "README.md").unlink()
+    (bundle := Bundle(out, None)).add_licence_and_card("me/swa", is_online=False)
+    assert "vllm serve" in card and b"vllm serve me/swa" in bundle.files["README.md"]
     sent = [x if isinstance(x, bytes) else x.read_bytes() for x in bundle.files.values()]
     assert "bytes.png" in bundle.files and not any(b"Zebra" in content for content in sent)
     assert json.loads(bundle.files["results.json"])["prompts"] is None

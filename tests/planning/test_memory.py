@@ -70,7 +70,7 @@ def test_one_copy_of_the_weights_is_alive_at_a_time(loads, saved_model, tmp_path
 
     write_task(tmp_path, "mine", "is the sun over a wide river")
     hf_swa.convert(saved_model(), out=tmp_path / "out", tasks="mine", include_path=tmp_path, **QUICK)
-    assert len(loads) == 10 and set(loads) == {(False, 0)}
+    assert len(loads) == 12 and set(loads) == {(False, 0)}
 
 
 def test_qlora_evaluates_on_the_quantized_weights_and_says_so(loads, saved_model, text_file, tmp_path, capsys):
