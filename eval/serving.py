@@ -9,6 +9,7 @@ import contextlib
 import json
 import random
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +19,7 @@ from .pages import RESULTS, fill, markdown
 from .servers import Server, serving
 
 ORIGINAL, CONVERTED = "Original", "Converted"
+SPINS = 1.2  # seconds for which a server keeps a core busy after its last request
 
 
 def at_once(server: Server, count: int, length: int, new: int, seed: int) -> list[list[float]]:
@@ -54,6 +56,7 @@ def short_prompts(servers: dict[str, Server], shapes: list[tuple[int, int, int]]
         seconds: dict[str, list[float]] = {name: [] for name in servers}
         for turn in range(rounds):
             for name, server in servers.items():
+                time.sleep(SPINS)
                 replies = at_once(server, count, length, new, hash((count, length, turn)))
                 seconds[name].append(max(x[-1] for x in replies) - min(x[0] for x in replies))
         rows.append({"shape": [count, length, new]} | {name: statistics.median(x) for name, x in seconds.items()})

@@ -12,7 +12,8 @@ from .pattern import Rule
 WINDOW_BLOCKS, FULL_BLOCKS = (16, 32), range(16, 129, 16)  # in tokens; a prefix is found to a multiple of both
 MOST_GROUPS = 12  # of one rule
 GROUP_COST = 0.004  # each takes time at every step, and must save this share of the memory
-SLOW_COST = 0.07  # and a block without the faster kernel this
+SLOW_COST = 0.07  # and a block without the faster kernel this ...
+LEAST_USED = 0.92  # ... unless the faster would use less than this of the memory at the full length
 
 
 class Demand(NamedTuple):
@@ -58,7 +59,8 @@ def plan_groups(demands: Sequence[Demand], length: int) -> list[Group]:
     def cost(groups: list[Group]) -> float:
         shares = [request_bytes(groups, n) / needed[n] for n in sorted(lengths)]
         is_slow = any(group.block % x.quick for x in demands for group in groups if group.rule == x.rule)
-        return 0.2 * shares[0] + 0.8 * shares[-1] + GROUP_COST * len(groups) + SLOW_COST * is_slow
+        is_poor = is_slow or shares[-1] > 1 / LEAST_USED
+        return 0.2 * shares[0] + 0.8 * shares[-1] + GROUP_COST * len(groups) + SLOW_COST * is_poor
 
     options = [
         sorted((_divide(demand, count, block) for count in _counts(demand) for block in demand.blocks), key=held)

@@ -10,7 +10,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from ..errors import UnsupportedError
 from ..hf.files import read_json
 from ..spec.pattern import Pattern
-from .plugin import KEY
+from .names import KEY
 
 _load = WorkerLoRAManager._load_adapter
 

@@ -9,9 +9,7 @@ from vllm.platforms import current_platform
 from ..errors import UnsupportedError
 from ..spec.layers import LayerSpec, RotarySpec
 from ..spec.pattern import Layers, Pattern
-from .plugin import KEY
-
-SCHEDULER = f"{__package__}.scheduler.make_scheduler"
+from .names import KEY, SCHEDULER
 
 
 class Served(NamedTuple):

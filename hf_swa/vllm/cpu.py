@@ -4,6 +4,7 @@ It gives no log-sum-exp to merge the sinks by. So a step copies its blocks, writ
 takes both for one wider window. A chunk past the window goes the portable way.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,11 +37,23 @@ class CpuWindow(PortableWindow):
     def runs(
         self, is_step: bool, table: Tensor, starts: np.ndarray, lengths: np.ndarray
     ) -> Iterator[tuple[slice, Run]]:
-        if not self.rule.is_causal_for(int(lengths.max())):
+        if self.rule.is_causal_for(int(lengths.max())):
+            yield self._causal(table, starts, lengths)
+        elif is_step:
             yield from super().runs(is_step, table, starts, lengths)
-            return
+        else:
+            for row, (first, stop) in enumerate(itertools.pairwise(starts)):
+                start, own = lengths[row] - (stop - first), table[row : row + 1]
+                edge = first + self.rule.early_queries(start, stop - first)
+                if edge > first:
+                    yield self._causal(own, np.array([first, edge]), np.array([start + edge - first]))
+                if edge < stop:
+                    yield from super().runs(is_step, own, np.array([edge, stop]), lengths[row : row + 1])
+
+    def _causal(self, table: Tensor, starts: np.ndarray, lengths: np.ndarray) -> tuple[slice, Run]:
+        """Queries that see all before them, on the pages themselves."""
         call = self._kernel(table, starts - starts[0], lengths)
-        yield slice(starts[0], starts[-1]), lambda impl, q, cache, out: call(impl, q, _halves(cache), out)
+        return slice(starts[0], starts[-1]), lambda impl, q, cache, out: call(impl, q, _halves(cache), out)
 
     def steps(self, gathered: Gathered, positions: np.ndarray) -> Run:
         (rows, columns), each, copies = gathered.columns.shape, min(self.sinks, self.block), Memo()

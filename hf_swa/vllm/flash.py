@@ -37,10 +37,14 @@ class Plan(NamedTuple):
 class FlashWindow(WindowKernel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        config, self.buffers = arguments[-1], dict[Any, Tensor]()
-        model, scheduler, self.config = config.model_config, config.scheduler_config, config
+        self.buffers: dict[Any, Tensor] = {}
+        model, scheduler, graphs = (
+            self.config.model_config,
+            self.config.scheduler_config,
+            self.config.compilation_config,
+        )
         self.most_rows = max(scheduler.max_num_batched_tokens, scheduler.max_num_seqs) + 1
-        self.most_requests = max(scheduler.max_num_seqs, config.compilation_config.max_cudagraph_capture_size or 0)
+        self.most_requests = max(scheduler.max_num_seqs, graphs.max_cudagraph_capture_size or 0)
         self.columns = blocks_held(
             self.rule._replace(sinks=0), self.block, model.max_model_len, scheduler.max_num_batched_tokens
         )

@@ -7,7 +7,7 @@ from vllm import ModelRegistry
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from .checks import refuse_inexact
-from .plugin import PREFIX
+from .names import PREFIX
 from .splitting import split_attention
 
 

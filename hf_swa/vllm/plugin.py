@@ -10,10 +10,9 @@ from ..errors import UnsupportedError
 from ..hf.files import MODEL_TYPE
 from ..hf.lazy import import_after
 from ..spec.serving import ARCHITECTURES
+from .names import KEY, PREFIX
 
 SUPPORTED = "0.36"
-PREFIX = "HfSwa"  # of the architectures that we register
-KEY = "hf_swa_served"  # in the config
 TRANSFORMERS, TRANSFORMERS_MOE = "TransformersForCausalLM", "TransformersMoEForCausalLM"
 WITH_EXPERTS = {"MixtralForCausalLM", "Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM"}
 

@@ -46,7 +46,8 @@ class PortableWindow(WindowKernel):
         return cache_dtype in FP8
 
     def plan(self, batch: Any, starts: np.ndarray, lengths: np.ndarray) -> Plan:
-        table, counts, runs, first = batch.block_table_tensor, np.diff(starts), [], 0
+        table, counts, first = batch.block_table_tensor, np.diff(starts), 0
+        runs: list[tuple[slice, Run]] = []
         for is_step, alike in itertools.groupby(counts[counts > 0] == 1):  # padding is last
             stop = first + len(list(alike))
             runs += self.runs(is_step, table[first:stop], starts[first : stop + 1], lengths[first:stop])

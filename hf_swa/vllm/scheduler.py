@@ -10,7 +10,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from ..spec.paging import least_chunk
-from .checks import SCHEDULER
+from .names import SCHEDULER
 
 
 def _least_chunk(vllm_config: Any) -> int:

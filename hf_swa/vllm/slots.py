@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
@@ -16,7 +15,6 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVCacheLayout, get_kv_quant_mode
 
 from ..kernels.rounding import rounded
-from ..models.rotary import Rotary
 from ..spec.paging import FULL_BLOCKS, WINDOW_BLOCKS, Demand
 from ..spec.pattern import Rule
 from . import cpu
@@ -95,12 +93,8 @@ class SlotMaker:
     def for_group(self, block: int) -> Callable[[str, int, int, int], Slot]:
         """Makes a group's slots, from a name, the heads that it has room for, those that it uses, and their layer."""
         served = self.vllm_config.model_config.hf_swa
-        rotaries = {
-            spec: Rotary(torch.tensor(values, dtype=torch.float32), 2**62, spec.start, spec.interleaved)
-            for spec, values in served.frequencies.items()
-        }
         kind = cpu.CpuWindow if self.may_use_cpu_kernel and block % cpu.MULTIPLE == 0 else self.kernel
-        kernel = kind(self.rule, block, rotaries, self.vllm_config) if self.rule.window else None
+        kernel = kind(self.rule, block, self.vllm_config) if self.rule.window else None
         is_packed = get_kv_quant_mode(self.cache_config.cache_dtype).is_per_token_head
 
         def make(name: str, room: int, heads: int, layer: int) -> Slot:
@@ -124,7 +118,7 @@ class SlotMaker:
 
 
 @functools.cache
-def _with_shared_blocks(stock: Any) -> type:
+def _with_shared_blocks(stock: Any) -> Any:
     class Builder(stock.get_builder_cls()):  # type: ignore[misc]
         def __init__(self, spec: Any, names: list[str], vllm_config: Any, *arguments: Any, **options: Any) -> None:
             used = vllm_config.compilation_config.static_forward_context[names[0]].num_kv_heads

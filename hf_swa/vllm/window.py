@@ -1,6 +1,7 @@
 """What the kernels for windowed heads have in common."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,21 @@ FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": 
 class WindowKernel(ABC):
     """Serves the slots of one group, which share a block table and so a plan for each step."""
 
-    def __init__(self, rule: Rule, block: int, rotaries: dict[RotarySpec, Rotary], vllm_config: Any) -> None:
+    def __init__(self, rule: Rule, block: int, vllm_config: Any) -> None:
         assert rule.window
         self.rule, self.window, self.sinks, self.block = rule, rule.window, rule.sinks, block
-        self.sink_blocks, self.rotaries = -(-rule.sinks // block), rotaries if rule.sinks else {}
-        self.dtype = vllm_config.model_config.dtype
+        self.config, self.dtype, self.sink_blocks = vllm_config, vllm_config.model_config.dtype, -(-rule.sinks // block)
         self._planned: tuple[Any, Any] = None, None
+
+    @cached_property
+    def rotaries(self) -> dict[RotarySpec, Rotary]:
+        """Made at the first step. What is made with the weights is lost when vLLM sleeps."""
+        frequencies, device = self.config.model_config.hf_swa.frequencies, self.config.device_config.device
+        return {
+            spec: Rotary(torch.tensor(values, dtype=torch.float32, device=device), 2**62, spec.start, spec.interleaved)
+            for spec, values in frequencies.items()
+            if self.sinks
+        }
 
     @classmethod
     @abstractmethod

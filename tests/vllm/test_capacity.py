@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.platforms import current_platform
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from hf_swa import Pattern
 
@@ -59,8 +61,17 @@ def test_that_many_requests_really_run_at_once(checkpoint):
     assert most >= 0.9 * by_arithmetic(pattern, 24, length, 4, cache) > 15
 
 
-def test_the_longest_request_runs_in_the_smallest_cache_that_vllm_accepts(checkpoint):
-    with engine(checkpoint(), max_model_len=-1, kv_cache_memory_bytes=2**19 + 2**18) as llm:
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_longest_request_runs_in_the_smallest_cache_that_vllm_accepts(checkpoint, monkeypatch, is_async):
+    settle = current_platform.check_and_update_config
+
+    def as_on_a_gpu(config):
+        settle(config)
+        config.scheduler_config.async_scheduling = is_async
+
+    monkeypatch.setattr(current_platform, "check_and_update_config", as_on_a_gpu)
+    with engine(checkpoint(), max_model_len=-1, kv_cache_memory_bytes=2**20) as llm:
+        assert isinstance(scheduler_of(llm), AsyncScheduler) == is_async
         length = llm.model_config.max_model_len
         results = generate(llm, prompts(length - 5, length - 5), new=5)
     assert 100 < length < 512
