@@ -1,8 +1,9 @@
 """Finding the KV heads that need full attention.
 
-Each head gets a gate that blends its full and its windowed output. The gates learn to keep the model's outputs on
-retrieval samples while their sum is squeezed from all heads down to a few, so they compete for what is left. A head's
-score is its gate's mean over the run: how long it held out. One run thus ranks the heads for every budget.
+The heads are first ranked by how much they read a passage while the model repeats it. Then each gets a gate that blends
+its full and its windowed output. The gates start from that ranking, and learn to keep the model's outputs while their
+sum is squeezed, so they compete for what is left. A head's score is its gate's mean over the run: how long it held out.
+One run thus ranks the heads for every budget.
 """
 
 import contextlib
@@ -30,39 +31,30 @@ from ..models.spec import ModelSpec
 from ..planning import machine
 from ..planning.effort import DEFAULT_EFFORT, effort_named
 from ..planning.footprint import Footprint, kv_shape
+from ..planning.pieces import RECITALS
 from ..runtime.attachment import attachment_of
 from ..spec.budget import Budget, Scores
 from ..spec.pattern import DEFAULT_SINKS, Pattern, whole_number
 from .activations import activations
 from .losses import divergence
-from .passes import gated_plan, unpatched_plan
+from .passes import gated_plan, unpatched_plan, watched_plan
 
-LEARNING_RATE = 0.06
-LAST_SHARE = 0.08  # of the gates' sum, at the last step
+TRAVEL = 0.55  # a gate's learning rate, times the root of the steps
+FIRST_SHARE, LAST_SHARE = 0.45, 0.13  # of the gates' sum
+TIE_BREAK = 0.01  # the first ranking's part in a score
+ANSWER_WEIGHT = 0.5
 
 
 class Focus(NamedTuple):
-    """What a calibration favours. Heads that retrieve past a small window do so past any, so its samples are short."""
+    """The size of calibration's samples. Heads that retrieve past a small window do so past any, so they are short."""
 
     window: int
     length: int
-    invented: float  # the share of recurring words that the samples swap for invented ones
-    weights: tuple[float, float, float]  # of the answers' hidden states, the answers' distribution, and the text's
-
-    def fitted(self, spec: ModelSpec, start: Pattern) -> "Focus":
-        scale = min(max(start.window // 512, 1), 4)
-        length = min(self.length * scale + start.sinks // 8 * 8, spec.context)
-        return self._replace(window=min(self.window * scale, start.window), length=length)
 
 
-FOR_RETRIEVAL = Focus(48, 384, 0.0, (2.0, 1.0, 0.5))
-FOR_TEXT = Focus(96, 512, 0.5, (0.5, 0.5, 3.0))
-
-
-def choose_focus(spec: ModelSpec, budget: Budget, distills: bool = False) -> Focus:
-    """Distillation restores retrieval from few heads, but hardly perplexity. So heads to spare go to ordinary text."""
-    spare = distills and budget.count >= 0.2 * len(budget.choices)
-    return (FOR_TEXT if spare else FOR_RETRIEVAL).fitted(spec, budget.start)
+def choose_focus(spec: ModelSpec, start: Pattern) -> Focus:
+    scale = min(max(start.window // 512, 1), 4)
+    return Focus(min(64 * scale, start.window), min(512 * scale + start.sinks // 8 * 8, spec.context))
 
 
 def calibrate(
@@ -112,7 +104,7 @@ def calibrate(
     if found is None and (budget.needs_scores or save_scores is not None):
         corpus = None if data is None else read_corpus(Data(os.fspath(data), column), tokenizer, unaffected, 0, False)
         with _borrowed(model), _in_a_fast_dtype(top), machine.current(top.device):
-            focus, footprint = choose_focus(spec, budget), Footprint(top.config, top.dtype)
+            focus, footprint = choose_focus(spec, start), Footprint(top.config, top.dtype)
             room = machine.free_memory(top.device)
             if corpus is None:
                 count, length = corpus_size(top.config, unaffected, level.documents)
@@ -179,18 +171,23 @@ def check_has_effect(spec: ModelSpec, pattern: Pattern) -> None:
         raise InputError(f"every layer already has a window of at most {pattern.window}; choose a smaller window")
 
 
-def reach(spec: ModelSpec, pattern: Pattern) -> int:
-    """The longest distance that samples show the model."""
-    return min(max(32 * pattern.window, 4096), spec.context)
+def reach(spec: ModelSpec, pattern: Pattern, *named: int | None) -> int:
+    """The longest distance that samples show the model: at least each length that the user has `named`."""
+    return min(max(32 * pattern.window, 4096, *filter(None, named)), spec.context)
 
 
 def _project(gates: Tensor, total: float) -> Tensor:
     """The nearest gates in [0, 1] whose sum is `total`."""
-    low, high = -1.0, 1.0
+    low, high = float(gates.detach().min()) - 1, float(gates.detach().max())
     for _ in range(24):
         middle = (low + high) / 2
         low, high = (middle, high) if (gates - middle).clamp(0, 1).sum() > total else (low, middle)
     return (gates - high).clamp(0, 1)
+
+
+def _direction(gradient: Tensor) -> Tensor:
+    """Every sample gets an equal say. The gates share one scale, as Adam would treat slight and great needs alike."""
+    return (gradient / (gradient.abs().quantile(0.75) + 1e-12)).clamp(-3, 3)
 
 
 def _gate_numbers(spec: ModelSpec, budget: Budget) -> Tensor:
@@ -212,17 +209,28 @@ def _hidden_states(model: Any, sample: Sample, gates: Any) -> tuple[Tensor, Tens
     return student, teacher, torch.tensor(sample.scored), torch.tensor(sample.retrieved)
 
 
-def _loss(focus: Focus, head: Any, student: Tensor, teacher: Tensor, scored: Tensor, retrieved: Tensor) -> Tensor:
-    """The logarithms put the three errors on one scale, whatever the model."""
-    text = scored & (retrieved.cumsum(0) == 0)
-    errors = (
-        (student - teacher)[retrieved].float().square().sum() / max(int(retrieved.sum()), 1) / student.shape[-1],
-        divergence(head, student[retrieved], teacher[retrieved]),
-        divergence(head, student[text], teacher[text]),
-    )
-    return torch.stack(
-        [weight * (error.abs() + 1e-4).log() for weight, error in zip(focus.weights, errors, strict=True)]
-    ).sum()
+def _loss(head: Any, student: Tensor, teacher: Tensor, scored: Tensor, retrieved: Tensor) -> Tensor:
+    """The logarithms put the two errors on one scale, whatever the model."""
+    text, answers = ((divergence(head, student[x], teacher[x]).abs() + 1e-4).log() for x in (scored, retrieved))
+    return text + ANSWER_WEIGHT * answers
+
+
+@torch.no_grad()
+def _first_ranking(model: Any, samples: RetrievalSamples, numbers: Tensor, count: int) -> Tensor:
+    """For each of the `count` choices, from 0 for the one that reads the least of a repeated passage up to 1."""
+    base, reading = model.base_model, torch.zeros(count + 1)  # the last is for heads that no choice decides
+    for index in range(RECITALS):
+        tokens, passage = samples.recital(index)
+        ids, positions = (torch.tensor([part], device=base.device) for part in (tokens, range(len(tokens))))
+        base(
+            input_ids=ids,
+            position_ids=positions,
+            use_cache=False,
+            swa_plan=(plan := watched_plan(base, positions, passage)),
+        )
+        for layer, heads in plan.attention.items():
+            reading.index_add_(0, numbers[layer, : len(heads)] % (count + 1), heads)
+    return reading[:count].argsort(stable=True).argsort() / max(count - 1, 1)
 
 
 @torch.inference_mode(False)
@@ -239,11 +247,16 @@ def score_heads(
     mode: str,
 ) -> Scores:
     """Leaves the model patched. `mode` says what becomes of the activations."""
-    head, longest = spec.logits_of(model), reach(spec, budget.start)
-    patch(model, window=focus.window, sinks=budget.start.sinks)
-    samples = RetrievalSamples(tokenizer, text, focus.length, focus.window, longest, seed, focus.invented)
-    gates, numbers = torch.ones(len(budget.choices), requires_grad=True), _gate_numbers(spec, budget)
-    optimizer, history = torch.optim.Adam([gates], lr=LEARNING_RATE), []
+    head, longest = spec.logits_of(model), reach(spec, budget.start, budget.length if budget.limit else None)
+    patch(model, Pattern(focus.window, budget.start.sinks, kv_dtype=budget.start.kv_dtype))
+    samples, numbers = (
+        RetrievalSamples(tokenizer, text, focus.length, focus.window, longest, seed),
+        _gate_numbers(spec, budget),
+    )
+    with _frozen(model):
+        ranks = _first_ranking(model, samples, numbers, len(budget.choices))
+    gates = _project(2 * ranks - 1, len(ranks) * FIRST_SHARE).requires_grad_()
+    history = []
 
     def spread(values: Tensor) -> Tensor:
         return torch.cat([values, torch.ones(1)])[numbers]
@@ -251,13 +264,13 @@ def score_heads(
     for step in progress("Calibrating", "step", range(steps)):
         with _frozen(model), activations(model, mode):
             by_layer = [row[:heads] for row, heads in zip(spread(gates), spec.kv_heads, strict=True)]
-            loss = _loss(focus, head, *_hidden_states(model, samples[step], by_layer))
+            loss = _loss(head, *_hidden_states(model, samples[step], by_layer))
             (gradient,) = torch.autograd.grad(loss, gates)
         if not gradient.isfinite().all():
             raise FloatingPointError("calibration met a NaN or infinite gradient; try the model in bfloat16 or float32")
-        gates.grad = gradient / (gradient.norm() + 1e-12)  # every sample gets an equal say
-        optimizer.step()
         with torch.no_grad():
-            gates.copy_(_project(gates, gates.numel() * LAST_SHARE ** ((step + 1) / steps)))
+            share = FIRST_SHARE * (LAST_SHARE / FIRST_SHARE) ** ((step + 1) / steps)
+            gates.copy_(_project(gates - TRAVEL / steps**0.5 * _direction(gradient), len(gates) * share))
             history.append(gates.clone())
-    return Scores(budget.unit, spread(torch.stack(history).mean(0)).double().round(decimals=6).tolist())
+    scores = torch.stack(history).mean(0).lerp(ranks, TIE_BREAK)
+    return Scores(budget.unit, spread(scores).double().round(decimals=6).tolist())

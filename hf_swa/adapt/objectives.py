@@ -11,7 +11,7 @@ from torch import Tensor
 from .losses import Head, cross_entropy, divergence
 from .passes import unpatched_plan
 
-TEXT_WEIGHT = 4.0  # retrieval recovers within a few dozen steps; perplexity is the slower part
+TEXT_WEIGHT = 2.0  # of ordinary tokens, against the retrieved
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ from ..planning.fitting import MemoryPlanner
 from ..planning.footprint import Footprint, stored_dtype
 from ..planning.forecast import forecast
 from ..planning.workload import Workload
-from ..spec.budget import Budget, Scores
+from ..spec.budget import Scores
 from ..spec.pattern import Pattern
 from ..spec.sizes import size
 from . import format_1
@@ -80,7 +80,7 @@ class Job:
         self.train_length = options.train_length or min(usual, self.source.context)
         self.batch_size = options.batch_size or self.processes.count
         wanted = self.budget and not self.given_scores and (self.budget.needs_scores or command == "calibrate")
-        self.focus = self._focus(self.budget) if self.budget and wanted else None
+        self.focus = calibration.choose_focus(self.source.spec, self.start) if self.budget and wanted else None
         self.chosen = self._chosen()
         self.dtype, self.effort = self.chosen["dtype"], Effort(*(self.chosen[name] for name in Effort._fields))
         self.calibration_steps = (options.calibration_steps or self.effort.calibration_steps) * bool(wanted)
@@ -96,10 +96,6 @@ class Job:
         if (previous := self.output.previous) is None or options.kv_budget is None or options.kv_dtype:
             return options
         return options.model_copy(update={"kv_dtype": previous.job.get("kv_dtype") or "none"})
-
-    def _focus(self, budget: Budget) -> calibration.Focus:
-        distills = self.command in TRAINING and self.options.objective == "distill" and self.options.steps != 0
-        return calibration.choose_focus(self.source.spec, budget, distills)
 
     def _chosen(self) -> dict[str, Any]:
         """A folder keeps those that it began with, on any machine and in any release."""

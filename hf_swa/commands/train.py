@@ -74,7 +74,8 @@ class TrainSpec:
         job, tokenizer = self.job, self.job.source.tokenizer
         sources: list[Any] = [self.packed] if self.packed else []
         if job.options.objective == "distill":
-            text, reach = job.training_text(), calibration.reach(job.source.spec, job.start)
+            named = job.options.kv_length, *(job.options.lengths or ())
+            text, reach = job.training_text(), calibration.reach(job.source.spec, job.start, *named)
             seed = job.options.seed + 1  # not calibration's samples
             sources.insert(0, RetrievalSamples(tokenizer, text, job.train_length, job.start.window, reach, seed))
         return sources

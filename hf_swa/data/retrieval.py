@@ -1,132 +1,114 @@
-"""Synthetic retrieval samples for calibration and training.
+"""Samples for calibration and training, whose tokens depend on what lies beyond the window."""
 
-Their wording and their kinds of value are kept apart from the needle grid's, which hides plain numbers.
-"""
-
+import itertools
 import random
 import re
-import string
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .facts import draw_facts, invented_name
 from .prompts import Frame, Sample, encode, insert, is_chat_model
 
-WORDS = (
-    "amber anchor apple badger basket birch bottle button candle canyon carpet cedar cherry copper cotton dragon "
-    "eagle engine falcon feather garden ginger hammer harbor helmet island jacket jungle kettle ladder lantern "
-    "lemon marble meadow mirror monkey needle orange otter pepper pillow planet pocket purple rabbit ribbon river "
-    "rocket saddle shadow silver spider summer thunder tiger tunnel velvet violin walnut willow window winter "
-    "yellow zebra"
-).split()
-MONTHS = ("January February March April May June July August September October November December").split()
-
-
-def _name(rng: random.Random) -> str:
-    return "".join(rng.choice("bdfgklmnprstvz") + rng.choice("aeiou") for _ in range(rng.randint(2, 3))).title()
-
-
-def _code(rng: random.Random) -> str:
-    return rng.choice(string.ascii_uppercase) + "".join(rng.choices(string.digits * 6 + "ABCDEF", k=rng.randint(4, 6)))
-
-
-# What a fact is about, and how to draw its value.
-KINDS: list[tuple[list[str], Callable[[random.Random], str]]] = [
-    (["serial", "reference", "licence plate", "booking ID"], _code),
-    (["password", "motto", "nickname", "call sign"], lambda rng: " ".join(rng.sample(WORDS, rng.randint(1, 3)))),
-    (["owner", "author", "home town", "manager"], lambda rng: " ".join(_name(rng) for _ in range(rng.randint(1, 2)))),
-    (["deadline", "birthday"], lambda rng: f"{rng.randint(1, 28)} {rng.choice(MONTHS)} {rng.randint(1500, 2099)}"),
-    (["price", "budget", "balance"], lambda rng: f"{rng.uniform(10, 9999):.2f} euros"),
-    (["phone line", "account"], lambda rng: f"{rng.randint(100, 999)}-{rng.randint(100, 999)}"),
-]
-WORDINGS = (
-    "The {what} for {who} is",
-    "{who}'s {what} was",
-    "Remember that {who} has the {what}",
-    "According to the file, the {what} listed under {who} is",
-    "{who} - {what}:",
-    "We agreed on a {what} for {who}, namely",
-)
-QUESTIONS = ("What is the {what} for {who}?", "Tell me {who}'s {what}.", "Which {what} goes with {who}?")
 WORD = re.compile(r"[Ġ▁][^\W\d_]{4,}")  # a token that starts a word, in byte-level or SentencePiece spelling
 COMMONEST = 100  # tokens that are never swapped for invented words
 SCORED = 256  # about this many tokens of a sample's text count in the loss
+CUE = 3  # tokens of a repeated passage that come before it can be recognised
+REQUEST = "\n\nRepeat the text above exactly."
+
+
+class _Draft(NamedTuple):
+    ids: list[int]
+    retrieved: list[bool]
+    gap: range  # a jump in the positions may come before any of these tokens
 
 
 class RetrievalSamples:
-    """Prose with facts hidden further back than `window`, and questions about them at the end.
+    """Three kinds of far dependence in turn: facts to look up, passages to repeat, and prose that takes up a thread.
 
-    Half of the samples have forward jumps in their position ids, up to `reach`, so that short samples also show the
+    Half of the samples have a forward jump in their position ids, up to `reach`, so that short samples also show the
     model long distances. Sample `i` depends only on the seed and on `i`.
     """
 
-    def __init__(
-        self, tokenizer: Any, text: np.ndarray, length: int, window: int, reach: int, seed: int, invented: float = 0.5
-    ) -> None:
-        self.tokenizer, self.text, self.seed, self.invented = tokenizer, text, seed, invented
+    def __init__(self, tokenizer: Any, text: np.ndarray, length: int, window: int, reach: int, seed: int) -> None:
+        self.tokenizer, self.text, self.seed = tokenizer, text, seed
         self.length, self.window, self.reach = length, window, reach
         self.commonest = set(np.bincount(text).argsort(kind="stable")[-COMMONEST:].tolist())
-        self.frames = [Frame.plain(tokenizer)] * 2 + ([Frame.chat(tokenizer)] if is_chat_model(tokenizer) else [])
+        frames = [Frame.plain(tokenizer)] * 2 + ([Frame.chat(tokenizer)] if is_chat_model(tokenizer) else [])
+        self.frames = [frame for frame in frames if len(frame.opening + frame.closing) <= max(length // 4, 1)]
 
     def __getitem__(self, index: int) -> Sample:
-        rng = random.Random(f"retrieval {self.seed} {index}")
-        frame = rng.choice(
-            [frame for frame in self.frames if len(frame.opening + frame.closing) <= max(self.length // 4, 1)]
-        )
+        rng, kinds = random.Random(f"retrieval {self.seed} {index}"), (self._lookups, self._repeats, self._threads)
+        ids, retrieved, gap = kinds[(0, 1, 0, 2)[index % 4]](rng)
+        at, jump = rng.choice(gap), rng.randint(0, max(self.reach - self.length, 0)) * (rng.random() < 0.5)
+        positions, stride = [i + jump * (0 < at <= i) for i in range(self.length)], -(-self.length // SCORED)
+        scored = [i % stride == index % stride for i in range(self.length)]
+        return Sample(ids[: self.length], positions, scored, retrieved[: self.length])
+
+    def recital(self, index: int) -> tuple[list[int], slice]:
+        """A passage, a request to repeat it, and the passage again at the end; and where it first stands."""
+        frame, start = self.frames[-1], random.Random(f"recital {self.seed} {index}").randrange(len(self.text))
+        request = encode(self.tokenizer, REQUEST)[: self.length // 8] + frame.closing
+        passage = self._stretch(start, (self.length - len(frame.opening + request)) // 2)
+        return frame.opening + passage + request + passage, slice(len(frame.opening), len(frame.opening + passage))
+
+    def _lookups(self, rng: random.Random) -> _Draft:
+        frame = rng.choice(self.frames)
         room = self.length - len(frame.opening + frame.closing)
-        facts = self._facts(rng, bool(frame.closing), budget=min(room - self.window // 2, room * 2 // 3))
+        facts = draw_facts(self.tokenizer, rng, bool(frame.closing), min(room - self.window // 2, room * 2 // 3))
         ending, answers = list(frame.closing), [False] * len(frame.closing)
         for _, cue, value in rng.sample(facts, len(facts)):
             ending += cue + value
             answers += [False] * (len(cue) - 1) + [True] * (len(value) - 1) + [False] * 2
-        count = self.length - len(frame.opening) - len(ending) - sum(len(fact) for fact, _, _ in facts)
-        filler = self._prose(rng, max(count, 0))
-        last_place = max(count - self.window, count // 4, 0)
-        body, _ = insert(filler, [(rng.randint(min(4, last_place), last_place), fact) for fact, _, _ in facts])
-        ids = (frame.opening + body + ending)[: self.length]
-        answers = ([False] * (len(frame.opening) + len(body)) + answers)[: self.length]
-        positions = self._positions(rng, len(frame.opening) + len(body), len(filler) - last_place)
-        stride = -(-self.length // SCORED)
-        return Sample(ids, positions, [i % stride == index % stride for i in range(self.length)], answers)
+        count = max(self.length - len(frame.opening + ending) - sum(len(fact.statement) for fact in facts), 0)
+        last_place = max(count - self.window, count // 4)
+        places = [(rng.randint(min(4, last_place), last_place), fact.statement) for fact in facts]
+        body = frame.opening + insert(self._prose(rng, count), places)[0]
+        free = count - last_place
+        return _Draft(body + ending, [False] * len(body) + answers, range(len(body) - free, len(body) - free // 2 + 1))
+
+    def _repeats(self, rng: random.Random) -> _Draft:
+        """The last quarter quotes the rest. Half of the passages are scrambled, so that only copying predicts them."""
+        ids, end = self._threads(rng).ids, self.length - self.length // 4
+        far, passages, at = max(end - self.window, end // 2), [], end
+        while at < self.length:
+            size = min(rng.randint(12, 32), self.length - at, far // 2 + 1)
+            start = rng.randint((far - size) // 16, far - size)
+            if rng.random() < 0.5:
+                ids[start + CUE : start + size] = [int(rng.choice(self.text)) for _ in range(size - CUE)]
+            passages.append(slice(start, start + size))
+            at += size
+        retrieved = [CUE <= i < x.stop - x.start for x in passages for i in range(1, x.stop - x.start + 1)]
+        quotes = [token for passage in passages for token in ids[passage]]
+        return _Draft(ids[:end] + quotes, [False] * end + retrieved, range(far, end + 1))
+
+    def _threads(self, rng: random.Random) -> _Draft:
+        opening = self.frames[0].opening
+        ids = opening + self._prose(rng, self.length - len(opening))
+        return _Draft(ids, [False] * self.length, range(self.length // 4, self.length // 2 + 1))
 
     def _prose(self, rng: random.Random, count: int) -> list[int]:
-        """A stretch of the text, with the share `invented` of its recurring words swapped for invented ones.
+        """Two texts take turns of about a window, so each goes on from words that the window has lost."""
+        strands = itertools.cycle([iter(self._renamed(rng, count)) for _ in range(2)])
+        ids: list[int] = []
+        while len(ids) < count:
+            ids += itertools.islice(next(strands), rng.randint(self.window // 2 + 1, self.window * 3 // 2))
+        return ids[:count]
+
+    def _stretch(self, start: int, count: int) -> list[int]:
+        return self.text[(start + np.arange(count)) % len(self.text)].tolist()
+
+    def _renamed(self, rng: random.Random, count: int) -> list[int]:
+        """A stretch of the text, with half of its recurring words swapped for invented ones.
 
         Real documents have names and terms that only their earlier mentions explain. A model's own samples have few.
         """
-        ids = self.text[(rng.randrange(len(self.text)) + np.arange(count)) % len(self.text)].tolist()
+        ids = self._stretch(rng.randrange(len(self.text)), count)
         recurring = [token for token, times in Counter(ids).items() if times > 1 and token not in self.commonest]
         invented = {
-            token: encode(self.tokenizer, f" {_name(rng)}")
+            token: encode(self.tokenizer, f" {invented_name(rng)}")
             for token, piece in zip(recurring, self.tokenizer.convert_ids_to_tokens(recurring), strict=True)
-            if WORD.fullmatch(piece or "") and rng.random() < self.invented
+            if WORD.fullmatch(piece or "") and rng.random() < 0.5
         }
         return [new for token in ids for new in invented.get(token, [token])][:count]
-
-    def _facts(self, rng: random.Random, chat: bool, budget: int) -> list[tuple[list[int], list[int], list[int]]]:
-        """(statement, cue, value) for as many facts as fit. Facts often differ only in whom they are about."""
-        facts: list[tuple[list[int], list[int], list[int]]] = []
-        for who in rng.sample([word.title() for word in WORDS] + [_name(rng) for _ in range(32)], 12):
-            if not facts or rng.random() < 0.3:
-                topics, draw = rng.choice(KINDS)
-                what, wording = rng.choice(topics), rng.choice(WORDINGS)
-                question = rng.choice(QUESTIONS) + " " if chat or rng.random() < 0.4 else ""
-                asked = wording if rng.random() < 0.7 else rng.choice(WORDINGS)
-            stem, cue = (
-                encode(self.tokenizer, " " + text.format(what=what, who=who)) for text in (wording, question + asked)
-            )
-            value = encode(self.tokenizer, f" {draw(rng)}") + encode(self.tokenizer, ".")[:1]
-            budget -= len(stem + cue) + 2 * len(value)
-            if budget < 0 and facts:
-                break
-            facts.append((stem + value, cue, value))
-        return facts
-
-    def _positions(self, rng: random.Random, body_end: int, free: int) -> list[int]:
-        """At most one jump, in the prose between the last fact and the questions."""
-        if rng.random() < 0.5 or self.reach <= self.length:
-            return list(range(self.length))
-        at, jump = body_end - rng.randint(free // 2, max(free, 0)), rng.randint(0, self.reach - self.length)
-        return [i + jump * (i >= at) for i in range(self.length)]

@@ -18,7 +18,6 @@ from .prompts import Frame, encode
 LONGEST = 1024
 TOP_K = 50
 NOISE = 2**20  # random numbers in the table
-HELD_OUT_EVERY = 4
 OPENINGS = (
     "The history of {} begins",
     "A short guide to {}\n\n",
@@ -63,15 +62,13 @@ def _only(model: Any, config: GenerationConfig) -> Iterator[None]:
 
 
 def corpus_size(config: Any, unaffected: int, documents: int) -> tuple[int, int]:
-    """How many documents of what length. `unaffected` is window + sinks, which the held-out text must exceed."""
-    length = min(max(3 * unaffected, 256), LONGEST, context_of(config) - 1)
-    return max(documents, HELD_OUT_EVERY * (unaffected // (length // 2) + 1)), length
+    """How many documents of what length. `unaffected` is window + sinks."""
+    return documents, min(max(3 * unaffected, 256), LONGEST, context_of(config) - 1)
 
 
 def sample_corpus(model: Any, tokenizer: Any, count: int, length: int, seed: int, batch: int) -> Corpus:
-    """Every fourth document is held out, so that no count has a run learn from what another evaluates on."""
-    documents = [Document(np.array(ids)) for ids in sample_documents(model, tokenizer, count, length, seed, batch)]
-    return Corpus([each for i, each in enumerate(documents) if i % HELD_OUT_EVERY], documents[::HELD_OUT_EVERY])
+    """None is held out, as evaluation reads real text."""
+    return Corpus([Document(np.array(x)) for x in sample_documents(model, tokenizer, count, length, seed, batch)], [])
 
 
 def sample_documents(model: Any, tokenizer: Any, count: int, length: int, seed: int, batch: int) -> list[list[int]]:

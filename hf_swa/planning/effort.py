@@ -16,7 +16,7 @@ EffortLevel = Literal["low", "medium", "high", "max"]
 DEFAULT_EFFORT = "medium"
 EFFORTS = {
     "low": Effort(16, 20, 20, 4),
-    "medium": Effort(32, 40, 60, 8),
+    "medium": Effort(32, 40, 80, 8),
     "high": Effort(64, 120, 140, 16),
     "max": Effort(256, 200, 400, 32),
 }

@@ -7,6 +7,7 @@ from ..spec.sizes import size
 from . import machine
 from .fitting import MemoryPlan
 from .footprint import Footprint
+from .pieces import RECITALS
 from .workload import Workload
 
 BESIDE_PRODUCTS = 1.3  # norms, activations and copies, on top of the matrix products
@@ -31,7 +32,8 @@ def forecast(work: Workload, fit: MemoryPlan, model: Footprint, device: torch.de
     if work.calibration_steps:
         steps, length = work.calibration_steps, work.calibration_length
         step = (3.2 + (fit.calibration != "keep")) * passing(length, min(length, 256))
-        stages.append((f"Calibrate for {steps} steps of {length:,} tokens", steps * step))
+        seconds = RECITALS * passing(length, 0) + steps * step
+        stages.append((f"Calibrate for {steps} steps of {length:,} tokens", seconds))
     if work.steps:
         length, passes = (
             work.train_length,

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import hf_swa
-from hf_swa.adapt.passes import gated_plan, unpatched_plan
+from hf_swa.adapt.passes import gated_plan, unpatched_plan, watched_plan
 from hf_swa.data.sampling import sample_corpus, sample_documents
 from hf_swa.planning.footprint import kv_shape
 
@@ -28,6 +28,25 @@ def test_gates_of_zero_and_one_equal_a_pattern_and_the_teacher_equals_the_origin
     gates = torch.tensor([[1.0, 1, 0, 1], [1, 1, 1, 1], [0, 0, 1, 0]])
     close(model(ids, swa_plan=gated_plan(model, positions, gates)).logits[0], pair(**HYBRID)[1].logits(ids[0]))
     close(model(ids, swa_plan=unpatched_plan(model, positions)).logits, tiny()(ids).logits)
+
+
+def test_gates_see_the_rounding_and_the_teacher_does_not():
+    ids, positions, gates = tokens(1, 30), torch.arange(30, device=DEVICE)[None], torch.eye(3, 4)
+    model = hf_swa.patch(tiny(), window=8, kv_dtype="int4")
+    hybrid = hf_swa.patch(tiny(), hf_swa.Pattern(8, 4, {0: (0,), 1: (1,), 2: (2,)}, "int4"))
+    close(model(ids, swa_plan=gated_plan(model, positions, gates)).logits, hybrid(ids).logits)
+    close(hybrid(ids, swa_plan=unpatched_plan(hybrid, positions)).logits, tiny()(ids).logits)
+
+
+def test_a_heads_reading_of_a_repeated_passage_follows_from_the_stock_attention():
+    model, stock, ids = pair()[0], tiny(), tokens(1, 30)
+    model(ids, swa_plan=(plan := watched_plan(model, torch.arange(30, device=DEVICE)[None], slice(2, 14))))
+    stock.set_attn_implementation("eager")
+    sinks = hf_swa.get_pattern(model).sinks
+    for layer, weights in enumerate(stock(ids, output_attentions=True).attentions):
+        close(
+            plan.attention[layer], weights[0, :, 18:, 2 + sinks : 14].unflatten(0, (4, -1)).amax((1, 2)).mean(1).cpu()
+        )
 
 
 @pytest.mark.parametrize(
@@ -137,12 +156,10 @@ def test_weights_are_frozen_while_it_runs_and_a_slow_dtype_is_avoided(text_file,
 def test_own_samples_depend_on_neither_the_batch_nor_the_count():
     model = small()
     few, more, other = (
-        sample_corpus(model, TOKENIZER, count, 60, seed, batch)
+        [document.ids.tolist() for document in sample_corpus(model, TOKENIZER, count, 60, seed, batch).train[:8]]
         for count, seed, batch in ((8, 0, 3), (12, 0, 12), (8, 1, 8))
     )
-    for part, longer, different in zip(few, more, other, strict=True):
-        texts = [[document.ids.tolist() for document in each[: len(part)]] for each in (part, longer, different)]
-        assert texts[0] == texts[1] != texts[2]
+    assert few == more != other
 
 
 def test_own_samples_follow_the_models_distribution():

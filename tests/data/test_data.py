@@ -453,7 +453,7 @@ def test_retrieval_samples_ask_for_what_lies_beyond_the_window(index, sizes):
     assert sample == samples[index]
     assert {len(part) for part in sample} == {length}
     assert positions[0] == 0 and (np.diff(positions) > 0).all() and positions[-1] < 4096
-    if length > 100:
+    if length > 100 and index % 4 != 3:  # which is prose alone
         first = retrieved.index(True)
         answer = TOKENIZER.decode(ids[first + 1 : retrieved.index(False, first) + 1])
         assert answer in TOKENIZER.decode(ids[: first - window // 2])

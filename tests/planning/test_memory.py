@@ -128,7 +128,7 @@ def ask(reader, ids):
 def calibrate(model, window, mode):
     spec = hf_swa.model_spec(model)
     budget = Budget(kv_shape(spec, model.config), hf_swa.Pattern(window), "head", 0.25, None, None)
-    focus = calibration.choose_focus(spec, budget, True)
+    focus = calibration.choose_focus(spec, budget.start)
     calibration.score_heads(model, spec, TOKENIZER, budget, focus, np.arange(5, 200), 1, 0, mode)
 
 
