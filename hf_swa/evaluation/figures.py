@@ -125,7 +125,8 @@ def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int) ->
     colours = itertools.cycle(["#1d3f8f", "#f57c00", "#2e7d32", "#c2185b", "#00838f", "#6a1b9a"])
     styles: dict[str, dict[str, Any]] = {"": {"marker": ".", "color": "#8fa8dc"}}
     handles = {}
-    for axes, (title, points) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    row = figure.subplots(1, len(panels), sharex=True, squeeze=False)[0]
+    for axes, (title, points) in zip(row, panels.items(), strict=True):
         plain = sorted((point.share, point.value) for point in points if point.kind != "variant")
         axes.plot([x for x, _ in plain], [y for _, y in plain], color="#9aa5b1", linestyle=":")
         for name, kind, share, value, margin in points:
@@ -136,12 +137,12 @@ def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int) ->
             handles[name] = axes.errorbar(share, value, margin, linestyle="", elinewidth=1, **styles[name])[0]
         axes.set_title(title, fontsize=10, loc="left", parse_math=False)
         axes.set_xlabel(f"KV cache at {length:,} tokens", fontsize=9)
-        axes.set_xlim(left=0)
         if axes.get_ylim()[1] > 1.03 and max(point.value for point in points) <= 1:
             axes.set_ylim(top=1.03)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
+    row[0].set_xlim(left=0)
     names = [name or "other candidates" for name in handles]
     for text in figure.legend(handles.values(), names, loc="outside lower center", ncols=4, frameon=False).get_texts():
         text.set_parse_math(False)

@@ -153,9 +153,9 @@ def prompt_table(results: Results) -> Table:
         (_band(cells[0]["up_to"]), list(cells)) for cells in zip(*(each["lengths"] for each in models), strict=True)
     ]
     forms: dict[str, Callable[[Record], str]] = {
-        "Same likeliest token, %": lambda cell: with_margin(figure(cell, "top1"), ".1f", 100),
+        "Same top token, %": lambda cell: with_margin(figure(cell, "top1"), ".1f", 100),
         "KL, nats": lambda cell: with_margin(figure(cell, "kl"), ".4f"),
-        "Replies with every token the same": lambda cell: f"{cell['unchanged']:,}",
+        "Replies unchanged": lambda cell: f"{cell['unchanged']:,}",
     }
     for label, form in forms.items():
         shown = parts[: 1 if len(parts) == 2 or label.startswith("Replies") else None]
@@ -165,7 +165,7 @@ def prompt_table(results: Results) -> Table:
         f"the prompts. {every['within_window']:,} of {every['count']:,} prompts never left the window."
     )
     note += " The column bfloat16 compares the original in bfloat16 and in float32." * ("bfloat16" in beside)
-    return Table("Your prompts", note, ["Measure", "Prompt tokens", "Prompts", *labels(results)[1:], *beside], rows)
+    return Table("Your prompts", note, ["Measure", "Length", "Prompts", *labels(results)[1:], *beside], rows)
 
 
 def _band(most: int) -> str:

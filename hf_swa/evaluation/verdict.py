@@ -77,7 +77,8 @@ def _prompts(results: Results, index: int) -> str:
     text = (
         f"On your {counted(own['count'], 'prompt')}, {with_margin(figure(own, 'top1'), '.1f', 100)}% of reply tokens "
         f"keep the original's likeliest token{f' ({others})' * bool(others)}, and KL is "
-        f"{with_margin(figure(own, 'kl'), '.2g')} nats. Replies with every token the same: {own['unchanged']:,}."
+        f"{with_margin(figure(own, 'kl'), '.2g')} nats. "
+        f"Every token is the same for {own['unchanged']:,} of the replies."
     )
     if (far := own["beyond_window"]) is None:
         return f"{text} No prompt left the window, so they say nothing about it."
