@@ -12,7 +12,7 @@ SETTINGS_TEXT = (
     *("dtype", "objective", "effort", "weights", "spot_checks"),
 )
 ENVIRONMENT = ("hardware", "hf_swa", "python", "transformers", "torch", "peft", "lm_eval")
-SIDE_TEXT = ("task", "weights")  # a built-in needle task, and a digest
+SIDE_TEXT = ("task", "weights", "kv_dtype")  # a built-in needle task, a digest, and a pattern's format
 LOCAL_MODEL = "A local model"
 _is_our_name = re.compile(
     r"converted|\d-bit cache|full attention|window( \+ sinks| \d+(, \d+ sinks, \d+ full)?)?( \(\d+\))?"

@@ -75,4 +75,5 @@ def test_convert_scores_only_held_out_prompts_shows_them_as_text_and_never_sends
     assert "vllm serve" in card and b"vllm serve me/swa" in bundle.files["README.md"]
     sent = [x if isinstance(x, bytes) else x.read_bytes() for x in bundle.files.values()]
     assert "bytes.png" in bundle.files and not any(b"Zebra" in content for content in sent)
-    assert json.loads(bundle.files["results.json"])["prompts"] is None
+    published = json.loads(bundle.files["results.json"])
+    assert published["prompts"] is None and published["rivals"] == results["rivals"]
