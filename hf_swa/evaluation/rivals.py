@@ -8,6 +8,7 @@ from .intervals import Record, pooled_interval, sign
 from .results import Results, beyond_window, change, interval, longest, paired, perplexity_change, select, variants
 
 NAMES = {"int8": "8-bit cache", "int4": "4-bit cache"}
+LEAST_NATS = 0.1  # a smaller change in an answer's log-probability decides nothing, however sure it is
 
 
 class Standing(NamedTuple):
@@ -80,7 +81,9 @@ def advantages(one: Standing, other: Standing) -> dict[str, int]:
     found = {"perplexity": -sign(perplexity_change(other.side, one.side))}
     for task, records in one.answers.items():
         pairs = [mine | {"before": theirs} for mine, theirs in zip(records, other.answers[task], strict=True)]
-        found[task] = sign(change(pairs, "correct")) or sign(change(pairs, "log_prob"))
+        found[task], log_prob = sign(change(pairs, "correct")), change(pairs, "log_prob")
+        if not found[task] and log_prob and abs(log_prob["mean"]) >= LEAST_NATS:
+            found[f"{task} (log P)"] = sign(log_prob)
     if one.prompts and other.prompts:
         gains = [(b["kl"] - a["kl"], a["tokens"]) for a, b in zip(one.prompts, other.prompts, strict=True)]
         found["your prompts"] = sign(pooled_interval(gains, digits=9))

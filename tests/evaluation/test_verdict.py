@@ -169,6 +169,14 @@ def test_the_verdict_says_when_rounding_alone_is_the_better_choice(size, accurac
     assert tables(data)["rivals"].rows[2][0] == "multikey, % of 50 questions"
 
 
+@pytest.mark.parametrize(("nats", "is_better"), [(0.05, True), (0.5, False)])
+def test_a_sure_but_tiny_change_in_log_p_does_not_count_against_the_rival(nats, is_better):
+    data = with_rival(results([1] * 3, [1] * 3), 28, 1, 10.1)
+    for record in data["rivals"][0]["needle"]:
+        record["log_prob"] -= nats
+    assert ("the better choice" in " ".join(verdict(data))) == is_better
+
+
 def replies(count, length, share):
     return [{"length": length, "tokens": 100, "kl": 1.0, "same": round(100 * share) + i % 2} for i in range(count)]
 
