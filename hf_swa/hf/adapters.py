@@ -26,7 +26,9 @@ from .saving import staged
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-PEFT_TYPE = "load this sliding-window adapter with hf_swa.load(path)"
+GUARD = "load this sliding-window adapter with hf_swa.load(path)"
+# Stock PEFT stops at the first and vLLM at the second, instead of putting the adapter on a model with full attention.
+GUARDED = "peft_type", "init_lora_weights"
 
 
 def configs_of(module: Any) -> dict[str, Any]:
@@ -88,8 +90,8 @@ def _save(
         base = None
         if origin and origin["name"] == data["base_model_name_or_path"]:
             data["revision"], base = data["revision"] or commit_of(origin), record_of(origin)
-        # Stock PEFT stops at the unknown type, instead of putting the adapter on a model with full attention.
-        data |= {KEY: {**section, "base": base, "stock": {"peft_type": data["peft_type"]}}, "peft_type": PEFT_TYPE}
+        stock = {name: data[name] for name in GUARDED if name in data}
+        data |= {KEY: {**section, "base": base, "stock": stock}} | dict.fromkeys(stock, GUARD)
         (staging / CONFIG_FILE).write_text(json.dumps(data, indent=2, sort_keys=True), encoding="utf-8")
 
 

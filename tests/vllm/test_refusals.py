@@ -76,7 +76,8 @@ def test_an_adapter_without_its_pattern(checkpoint, tmp_path):
         llm.llm_engine.add_lora(LoRARequest("ours", 1, str(tmp_path / "adapter")))
 
 
-def test_without_the_plugin_every_way_stops(checkpoint):
+def test_without_the_plugin_every_way_stops(checkpoint, tmp_path):
+    save_adapter(load(checkpoint()), tmp_path)
     script = f"""
         import itertools, os
         os.environ["VLLM_PLUGINS"] = "built_cpu"
@@ -87,8 +88,15 @@ def test_without_the_plugin_every_way_stops(checkpoint):
                     print("served")
             except ValueError as error:
                 print("stopped", "hf_swa plugin" in str(error) or "AutoModelForCausalLM" in str(error))
+
+        from vllm.config import LoRAConfig
+        from vllm.lora.peft_helper import PEFTHelper
+        try:
+            PEFTHelper.from_local_dir({str(tmp_path)!r}, 512).validate_legal(LoRAConfig())
+        except ValueError as error:
+            print("stopped", "sliding-window adapter" in str(error))
     """
     output = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
     assert [line for line in output.stdout.splitlines() if line.startswith(("served", "stopped"))] == [
         "stopped True"
-    ] * 6
+    ] * 7
