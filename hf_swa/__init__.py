@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .models.inspection import model_spec
     from .models.spec import ModelSpec
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CheckpointConfig",
     "InputError",
