@@ -1,6 +1,6 @@
 """A converted checkpoint beside its original in `vllm serve`, with the same cache and vLLM's other defaults.
 
-python -m eval.serving CHECKPOINT ORIGINAL [--export DIR] [--fp8]
+python -m eval.serving long|short CHECKPOINT ORIGINAL
 """
 
 import argparse
@@ -63,69 +63,65 @@ def short_prompts(servers: dict[str, Server], shapes: list[tuple[int, int, int]]
     return rows
 
 
-def tables(results: dict[str, Any]) -> str:
-    settings, base = results["settings"], results["long"][ORIGINAL]
+def long_table(results: dict[str, Any]) -> str:
+    job, base = results["settings"], results["rows"][ORIGINAL]
     header = [
         "",
         "Requests held",
         "Decoded tokens/s, cache full",
         "Tokens/s, whole job",
         "First token, alone",
-        "First token, median",
+        "Median",
     ]
     rows = [
         [name]
         + [f"{x[key]:.0f} ({x[key] / base[key]:.2f}x)" for key in ("held", "decoding", "overall")]
         + [f"{x[key]:.1f} s" for key in ("first_alone", "first_median")]
-        for name, x in results["long"].items()
+        for name, x in results["rows"].items()
     ]
-    short = [
+    return (
+        f"{job['requests']} requests at once, each of {job['length'] - job['new']:,} prompt tokens and {job['new']} "
+        f"new ones, in a cache of {job['cache']} MiB ({results['hardware']}):\n\n{markdown(header, rows)}"
+    )
+
+
+def short_table(results: dict[str, Any]) -> str:
+    rows = [
         [*map(str, x["shape"]), f"{x[ORIGINAL]:.2f} s", f"{x[CONVERTED]:.2f} s ({x[CONVERTED] / x[ORIGINAL] - 1:+.0%})"]
-        for x in results["short"]
+        for x in results["rows"]
     ]
-    title = (
-        f"{settings['requests']} requests at once, each of {settings['length'] - settings['new']:,} prompt tokens and "
-        f"{settings['new']} new ones, in a cache of {settings['cache']} MiB ({results['hardware']}):"
-    )
-    return "\n\n".join(
-        [title, markdown(header, rows), markdown(["Requests", "Prompt", "New", ORIGINAL, CONVERTED], short)]
+    return (
+        f"The time until all replies are complete, as the median of {results['settings']['rounds']} turns "
+        f"({results['hardware']}):\n\n{markdown(['Requests', 'Prompt', 'New', ORIGINAL, CONVERTED], rows)}"
     )
 
 
-def main(arguments: list[str] | None = None) -> dict[str, Any]:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", choices=["long", "short"])
     parser.add_argument("checkpoint")
     parser.add_argument("original")
-    parser.add_argument("--export", help="a folder from `hf-swa export`, to run too")
-    parser.add_argument("--fp8", action="store_true", help="run both with an FP8 cache too")
-    for name, default in {"cache": 368, "length": 4096, "new": 512, "requests": 16, "rounds": 5}.items():
+    parser.add_argument("--export", help="a folder from `hf-swa export`, to give the long prompts too")
+    for name, default in {"cache": 368, "length": 4096, "new": 512, "requests": 16, "rounds": 7}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="MiB" * (name == "cache"))
     parser.add_argument("--write", action="store_true", help="update docs/vllm.md")
     given = parser.parse_args(arguments)
     flags = "--kv-cache-memory-bytes", str(given.cache * 2**20), "--max-model-len", str(given.length)
-    job, main_pair = (given.requests, given.length, given.new), {ORIGINAL: given.original, CONVERTED: given.checkpoint}
-    with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(serving(model, *flags)) for name, model in main_pair.items()}
-        short = short_prompts(servers, [(1, 32, 64), (8, 32, 64), (1, 200, 64), (8, 200, 64)], given.rounds)
-        long = {name: long_prompts(server, *job) for name, server in servers.items()}
-    others = {
-        f"{name}, FP8 cache": (model, "--kv-cache-dtype", "fp8") for name, model in main_pair.items() if given.fp8
-    }
-    for name, command in (others | ({"Export": (given.export,)} if given.export else {})).items():
-        with serving(*command, *flags) as server:
-            long[name] = long_prompts(server, *job)
+    models, rows = {ORIGINAL: given.original, CONVERTED: given.checkpoint}, {}
+    if given.prompts == "short":
+        with contextlib.ExitStack() as stack:
+            servers = {name: stack.enter_context(serving(model, *flags)) for name, model in models.items()}
+            rows = short_prompts(servers, [(1, 32, 32), (8, 32, 32), (1, 200, 32), (8, 200, 32)], given.rounds)
+    else:
+        for name, model in (models | ({"Export": given.export} if given.export else {})).items():
+            with serving(model, *flags) as server:
+                rows[name] = long_prompts(server, given.requests, given.length, given.new)
     settings = {name: getattr(given, name) for name in ("cache", "length", "new", "requests", "rounds")}
-    results = {
-        "hardware": machine.describe(machine.Processes(None).device),
-        "settings": settings,
-        "long": long,
-        "short": short,
-    }
-    print(tables(results))
+    results = {"hardware": machine.describe(machine.Processes(None).device), "settings": settings, "rows": rows}
+    print(table := (short_table if given.prompts == "short" else long_table)(results))
     if given.write:
-        (RESULTS / "serving.json").write_text(json.dumps(results, indent=1) + "\n")
-        fill("vllm.md", "serving", tables(results))
-    return results
+        (RESULTS / f"serving-{given.prompts}.json").write_text(json.dumps(results, indent=1) + "\n")
+        fill("vllm.md", given.prompts, table)
 
 
 if __name__ == "__main__":
