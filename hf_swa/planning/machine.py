@@ -103,7 +103,7 @@ def speed(device: torch.device, dtype: torch.dtype, width: int) -> Speed:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return f"{platform.machine()} CPU, {(count := torch.get_num_threads())} thread{'s' * (count > 1)}"
 
 
 def _best_seconds(work: Callable[[], Any]) -> float:
