@@ -17,6 +17,9 @@ from ..spec.ranks import place
 from ..spec.serving import FIXED_SHARDS
 from .slots import Slot, SlotMaker
 
+# These loaders hand a projection its whole weight.
+WHOLE_WEIGHTS = {"auto", "dummy", "fastsafetensors", "hf", "runai_streamer", "safetensors"}
+
 
 class SplitAttention(nn.Module):
     """Takes and gives [tokens, heads x width], as `Attention` does."""
@@ -50,9 +53,7 @@ def split_attention(model: Any, vllm_config: Any) -> None:
         if isinstance(child, Attention)
     }
     stock = [getattr(*owners[layer]) for layer in sorted(owners)]
-    is_fixed = vllm_config.model_config.hf_config.model_type in FIXED_SHARDS
-    gathers = vllm_config.lora_config is not None and vllm_config.lora_config.fully_sharded_loras
-    placement = place(served.groups, vllm_config.parallel_config.tensor_parallel_size, not (is_fixed or gathers))
+    placement = place(served.groups, vllm_config.parallel_config.tensor_parallel_size, _may_move_shards(vllm_config))
     if [x.num_kv_heads for x in stock] != [sum(len(x.heads) for x in groups) for groups in placement.layers[rank]]:
         raise UnsupportedError("vLLM's model has other attention layers than the one that the pattern was made for")
     for attention in stock:
@@ -74,6 +75,13 @@ def split_attention(model: Any, vllm_config: Any) -> None:
     for layer, (owner, name) in owners.items():
         setattr(owner, name, SplitAttention(parts[layer]))
         _take_shard(owner, placement.shards[layer][rank])
+
+
+def _may_move_shards(vllm_config: Any) -> bool:
+    """Not where anything but the projections themselves goes by the rank."""
+    gathers = vllm_config.lora_config is not None and vllm_config.lora_config.fully_sharded_loras
+    is_fixed = vllm_config.model_config.hf_config.model_type in FIXED_SHARDS
+    return not (is_fixed or gathers) and vllm_config.load_config.load_format in WHOLE_WEIGHTS
 
 
 def _take_shard(owner: nn.Module, shard: int) -> None:
