@@ -19,6 +19,7 @@ COMMANDS = {
     "convert": (
         "calibrate, patch, adapt with LoRA, save, and evaluate before and after",
         f"{SMALL} --window 128 --full 0.25 --out smol-swa",
+        "MODEL --keep 0.95 --kv-length 32768 --prompts chats.jsonl --out smallest",
     ),
     "inspect": (
         "from the config alone: context, attended pairs, receptive field, KV bytes",

@@ -20,8 +20,10 @@ from ..evaluation.grid import Grid
 from ..evaluation.perplexity import piece_size
 from ..evaluation.rivals import NAMES
 from ..hub.source import ModelSource
+from ..planning.footprint import Footprint, kv_shape, stored_dtype
 from ..spec.layers import all_full
 from ..spec.pattern import Pattern
+from ..spec.serving import ARCHITECTURES, Card
 from .job import Job
 from .options import Options, refuse_unknown
 from .output import as_json
@@ -31,6 +33,7 @@ LONGEST = 2**22
 SEGMENTS = 4  # of the longest length, for the perplexity
 SPOT_CHECKS = ("many-shot", "key-value")  # kinds of task that training never practises
 NEW_TOKENS, MOST_PROMPTS = 64, 100
+CARD_MEMORY = 80 * 2**30
 HARNESS_OPTIONS = ("limit", "num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
 
@@ -66,12 +69,16 @@ class EvalSpec:
         context = min(source.context for source in sources)
         unit = max(job.start.window, 64)
         self.lengths = options.lengths or sorted({min(unit * times, context) for times in (2, 4, 8, 16)})
-        if not options.lengths:
+        if job.space and not options.lengths:
+            self.lengths = [n for part in (8, 4, 2) if (n := job.space.length // part) >= 128] + [job.space.length]
+        elif not options.lengths:
             self.lengths[-1] = max(self.lengths[-1], min(2 * job.unaffected, context))
         if self.lengths[-1] > LONGEST:
             raise InputError(f"lengths must be at most {LONGEST:,}, got {self.lengths[-1]:,}")
         self.longest = max((length for length in self.lengths if length <= context), default=self.lengths[0])
         job.check_length("the longest of lengths", self.longest, context)
+        # The first predictions, which the perplexity leaves out. They are the same for all of a search's candidates.
+        self.skipped = max(job.space.windows) + job.space.sinks if job.space else job.unaffected
         self.design = design_of(options, tokenizer, job.start.window, job.cases)
         self.tasks = task_names(options, self.design, job.command)
         self.chat = is_chat_model(tokenizer) if options.apply_chat_template is None else options.apply_chat_template
@@ -85,7 +92,7 @@ class EvalSpec:
         self.rivals = rivals_of(base) if self.count and options.rivals is not False else []
         self.prompts = self._read_prompts(options.prompts, context, seen) if options.prompts else []
         held_out = len(prose(job.data.held_out, tokenizer)) if job.data else 0
-        self.on_data = held_out > job.unaffected + 1
+        self.on_data = held_out > self.skipped + 1
         if job.data and not self.on_data:
             reason = f"{options.data} has only {held_out:,} held-out tokens that were not used in training"
             if job.command != "convert":
@@ -102,6 +109,7 @@ class EvalSpec:
 
             self.harness = Harness(options.tasks, tokenizer, options.include_path, options.task_metadata or {})
             self.harness.check(self.max_length, options.num_fewshot)
+        self.card = card_of(job)
         job.identity |= {  # files count by their content, or by their size and date
             "questions": _hashed(job.cases) if job.cases else None,
             "prompts": _hashed([prompt[1:] for prompt in self.prompts]) if self.prompts else None,
@@ -197,6 +205,16 @@ class EvalSpec:
 
 def _hashed(value: Any) -> str:
     return hashlib.sha256(as_json(value)).hexdigest()
+
+
+def card_of(job: Job) -> Card | None:
+    """What a conversion would be served on. Unless it is asked for, a model that vLLM does not serve has none."""
+    options, config = job.options, job.source.config
+    if job.command != "convert" or not (options.card_memory or options.ranks or config.model_type in ARCHITECTURES):
+        return None
+    card = Card(options.card_memory or CARD_MEMORY, options.ranks or 1, Footprint(config, stored_dtype(config)).weights)
+    card.requests(kv_shape(job.source.spec, config), config.model_type, job.start, 1)  # refuses what cannot be served
+    return card
 
 
 def rivals_of(base: ModelSource) -> list[Variant]:

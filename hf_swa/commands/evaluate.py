@@ -30,10 +30,12 @@ from ..planning import machine
 from ..planning.footprint import kv_shape
 from ..spec import formats
 from ..spec.pattern import Pattern
+from ..spec.serving import Card
 from .calibrate import choose_pattern
 from .eval_prompts import PromptStages, lazy_reader
 from .eval_spec import HARNESS_OPTIONS, SEGMENTS, EvalSpec
 from .job import Job
+from .options import ONLY_REPORT
 from .output import WORK, Location, as_json, read_record, written
 from .patterns import Variant
 from .report import check_quality, write_report
@@ -103,7 +105,7 @@ def set_aside_stale_results(job: Job, spec: EvalSpec) -> None:
     if not (output.previous and job.processes.is_main):
         return
     is_same = output.is_done("text") and output.result("text") == spec.text_digest
-    if is_same and changed <= ONLY_HARNESS | ONLY_PROMPTS | {"threshold", "rivals"}:
+    if is_same and changed <= ONLY_HARNESS | ONLY_PROMPTS | ONLY_REPORT | {"rivals"}:
         stages = ["side-*-lm-eval-*"] * bool(changed & ONLY_HARNESS) + ["prompts-*"] * bool(changed & ONLY_PROMPTS)
     files = ["README.md"] * (job.command == "convert") + ["report.html", *PICTURES, "results.json"]
     if folder := output.forget(stages, files * bool(changed)):
@@ -111,11 +113,16 @@ def set_aside_stale_results(job: Job, spec: EvalSpec) -> None:
     output.claim()
 
 
-def measure(job: Job, spec: EvalSpec, variants: list[Variant], settings: dict[str, Any]) -> Results:
-    """Ask the unpatched model and each variant the same questions, and write `results.json`."""
+def compared(job: Job, spec: EvalSpec, variants: list[Variant], settings: dict[str, Any]) -> Results:
+    """Ask the unpatched model and each variant the same questions."""
+    results = _Evaluator(job, spec).results(_with_distinct_names(variants), settings)
+    return results | {"summary": summarize(results)}
+
+
+def measure(job: Job, spec: EvalSpec, variants: list[Variant], settings: dict[str, Any], **more: Any) -> Results:
+    """Write `results.json`, with `more` keys if there are any."""
     if not (job.output.path / "results.json").exists():
-        results = _Evaluator(job, spec).results(_with_distinct_names(variants), settings)
-        job.output.write_once("results.json", as_json(results | {"summary": summarize(results)}))
+        job.output.write_once("results.json", as_json(compared(job, spec, variants, settings) | more))
     return read_results(job.output.path)
 
 
@@ -146,7 +153,16 @@ class _Evaluator:
             "rivals": rivals,
             "prompts": prompts,
             "by_position": self._curves(before, variants),
+            **({"serving": self._serving(self.spec.card, variants[0])} if self.spec.card else {}),
         }
+
+    def _serving(self, card: Card, variant: Variant) -> dict[str, Any]:
+        """The requests that vLLM has room for."""
+        base, length = self.base, self.job.options.kv_length or self.spec.longest
+        held = functools.partial(card.requests, kv_shape(base.spec, base.config), base.config.model_type, length=length)
+        rivals = [held(rival.pattern) for rival in self.spec.rivals]
+        counts = {"before": held(None), "after": held(variant.pattern), "rivals": rivals}
+        return {"card_bytes": card.memory, "ranks": card.ranks, "length": length, **counts}
 
     def _model(self) -> dict[str, Any]:
         base, config = self.base, self.base.config
@@ -184,7 +200,7 @@ class _Evaluator:
                 records = stage(f"{task}-{length}", spec.grid.measure, task, length, samples, *asked)
                 measured |= {kind: measured.get(kind, []) + records[kind] for kind in kinds}
                 bar.update(length * samples)
-        pieces = self.base.tokenizer, spec.pieces, spec.longest, self.job.unaffected, SEGMENTS
+        pieces = self.base.tokenizer, spec.pieces, spec.longest, spec.skipped, SEGMENTS
         kv = source.known_spec and kv_shape(source.spec, source.config)
         stated = dict.fromkeys([spec.longest, self.job.options.kv_length or spec.longest])
         return measured | {

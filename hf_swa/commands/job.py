@@ -4,6 +4,7 @@ Making it checks every input. It then lends the stages their model, text and out
 """
 
 import contextlib
+import copy
 import dataclasses
 import gc
 import importlib.util
@@ -11,6 +12,7 @@ import shutil
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,12 +35,13 @@ from ..planning.footprint import Footprint, stored_dtype
 from ..planning.forecast import forecast
 from ..planning.workload import Workload
 from ..spec.budget import Scores
+from ..spec.candidates import middle
 from ..spec.pattern import Pattern
 from ..spec.sizes import size
 from . import format_1
-from .options import EVALUATING, ONLY_EVALUATION, ONLY_MEANS, TRAINING, Options
+from .options import EVALUATING, ONLY_EVALUATION, ONLY_MEANS, ONLY_REPORT, TRAINING, Options
 from .output import Location, OutputFolder, Record
-from .patterns import asks_for_pattern, check_saves, read_variant, requested_pattern
+from .patterns import asks_for_pattern, check_saves, read_variant, requested_pattern, search_space
 
 
 class Stage(Protocol):
@@ -56,16 +59,18 @@ class Job:
         if self.processes.count > 1 and command not in TRAINING:
             raise InputError(f"{command} runs in one process; only convert and train can use several")
         self.device = self.processes.device
-        self.output = OutputFolder(out)
+        self.output = self._samples_in = OutputFolder(out)  # a finalist has another output, and the same samples
         self.source = ModelSource(model)
         self.variants = [read_variant(variant, self.source) for variant in options.variants or []]
         self.patches = command != "eval" or asks_for_pattern(options, self.source.config)
+        self.space = search_space(options, self.source) if command == "convert" else None
+        if self.space and self.processes.count > 1:
+            raise InputError("a search runs in one process; give the pattern.json that it finds to train on several")
         if self.patches:
-            calibrates = command in ("convert", "calibrate")
-            asked = self._with_earlier_bits(options)
+            calibrates, asked = command in ("convert", "calibrate"), self._for_start(options)
             self.start, self.budget = requested_pattern(asked, self.source.config, self.source.spec, calibrates)
             calibration.check_has_effect(self.source.spec, self.start)
-            if command in TRAINING or calibrates:
+            if (command in TRAINING or calibrates) and not self.space:
                 check_saves(self.budget.choose(None) if self.budget else self.start, self.source)
             self.unaffected = self.start.window + self.start.sinks
         else:  # here `start` only sets the scale of the lengths
@@ -76,10 +81,10 @@ class Job:
         self.given_scores = (
             Scores.read(options.scores, self.budget.kv, options.unit) if self.budget and options.scores else None
         )
-        usual = max(min(8 * self.start.window, 8192), 4 * self.start.window, 2 * self.unaffected, 256)
-        self.train_length = options.train_length or min(usual, self.source.context)
+        self.train_length = self._train_length()
         self.batch_size = options.batch_size or self.processes.count
-        wanted = self.budget and not self.given_scores and (self.budget.needs_scores or command == "calibrate")
+        ranks = command == "calibrate" or self.space
+        wanted = self.budget and not self.given_scores and (self.budget.needs_scores or ranks)
         self.focus = calibration.choose_focus(self.source.spec, self.start) if self.budget and wanted else None
         self.chosen = self._chosen()
         self.dtype, self.effort = self.chosen["dtype"], Effort(*(self.chosen[name] for name in Effort._fields))
@@ -91,8 +96,22 @@ class Job:
         self.identity = self._identity()
         self._weights: list[weakref.ref[torch.Tensor]] = []
 
-    def _with_earlier_bits(self, options: Options) -> Options:
-        """A folder keeps those that its budget first chose."""
+    def _train_length(self) -> int:
+        usual = max(min(8 * self.start.window, 8192), 4 * self.start.window, 2 * self.unaffected, 256)
+        return self.options.train_length or min(usual, self.source.context)
+
+    def for_pattern(self, pattern: Pattern, folder: Path) -> "Job":
+        """To train one of a search's finalists, in a folder of its own and within this job's plan."""
+        job = copy.copy(self)
+        job.start, job.unaffected, job.output = pattern, pattern.window + pattern.sinks, self.output.part(folder)
+        job.train_length = min(job._train_length(), self.train_length)
+        return job
+
+    def _for_start(self, options: Options) -> Options:
+        """A search calibrates for a middle pattern. A folder keeps the bits that its budget first chose."""
+        if self.space:
+            start = {"window": middle(self.space.windows), "sinks": self.space.sinks}
+            return options.model_copy(update=start | {"kv_budget": None, "kv_length": None})
         if (previous := self.output.previous) is None or options.kv_budget is None or options.kv_dtype:
             return options
         return options.model_copy(update={"kv_dtype": previous.job.get("kv_dtype") or "none"})
@@ -113,7 +132,8 @@ class Job:
         if format_1.MARK in self.chosen:
             tokens = (options.steps or format_1.MOST_STEPS) * step * (self.command in TRAINING)
             return format_1.corpus(data, self.source.tokenizer, tokens, evaluates, chat)
-        return read_corpus(data, self.source.tokenizer, self.unaffected, self.steps * step, evaluates, chat)
+        unaffected = min(self.space.windows) + self.space.sinks if self.space else self.unaffected
+        return read_corpus(data, self.source.tokenizer, unaffected, self.steps * step, evaluates, chat)
 
     def _identity(self) -> dict[str, Any]:
         return {name: value for name, value in self.options if name not in ONLY_MEANS} | {
@@ -128,6 +148,7 @@ class Job:
             "scores": self.given_scores and self.given_scores.values,
             "data": self.data and self.data.digest(),
             "batch_size": self.batch_size,
+            "search": self.space and {"window": self.options.window, "kv_dtype": self.options.kv_dtype},
         }
 
     def check_length(self, name: str, length: int, context: int | None = None) -> None:
@@ -145,7 +166,7 @@ class Job:
             if output.previous and not output.previous.chosen:
                 output.previous = format_1.migrated(output.previous)
             free = ONLY_EVALUATION | (set() if self.patches else {"window", "sinks", "pattern", "kv_dtype"})
-            self.changed = output.check(Record(self.identity, self.chosen), free)
+            self.changed = output.check(Record(self.identity, self.chosen), ONLY_REPORT if self.space else free)
             work, room = self._workload(stages), self.options.max_memory or machine.free_memory(self.device)
             planner = MemoryPlanner(work, self.device, room)
             self.memory = planner.fit()
@@ -195,7 +216,7 @@ class Job:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # the last stage's blocks have the wrong sizes for this one
         model = source.load(device, dtype, in_4bit)
-        self._weights = [weakref.ref(weight) for weight in model.parameters()]
+        self._weights[:] = [weakref.ref(weight) for weight in model.parameters()]
         return model
 
     def load(self, source: ModelSource | None = None, dtype: str | None = None) -> Any:
@@ -216,7 +237,8 @@ class Job:
             corpus = sample_corpus(self.load(), self.source.tokenizer, *sizes)
             return [[document.ids.tolist() for document in part] for part in (corpus.train, corpus.held_out)]
 
-        train, held_out = ([Document(np.array(ids)) for ids in part] for part in self.output.stage("samples", sample))
+        parts = self._samples_in.stage("samples", sample)
+        train, held_out = ([Document(np.array(ids)) for ids in part] for part in parts)
         return Corpus(train, held_out)
 
     def training_text(self) -> np.ndarray:

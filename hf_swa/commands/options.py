@@ -17,6 +17,7 @@ ALL = ("convert", "calibrate", "patch", "train", "eval")
 PATTERNED = (*ALL, "inspect")
 TRAINING = ("convert", "train")
 EVALUATING = ("convert", "eval")
+SERVING = ("inspect", "convert")
 JUDGING = (*EVALUATING, "report")
 NEEDLE_TASKS = (
     "single, multikey, multivalue, multiquery, multihop, common-words, frequent-words, key-value, reasoning, copy, "
@@ -60,6 +61,7 @@ Count = Annotated[Whole, Field(ge=1)]
 Index = Annotated[Whole, Field(ge=0)]
 Indices = Annotated[list[Index], BeforeValidator(_items), AfterValidator(lambda values: sorted(set(values)))]
 Share = Annotated[float, "SHARE", Field(ge=0, le=1), _must_be("a share from 0 to 1, such as 0.25", _number)]
+Kept = Annotated[float, "SHARE", Field(gt=0, le=1), _must_be("a share above 0 and up to 1, such as 0.95", _number)]
 Rate = Annotated[float, "RATE", Field(gt=0, le=1e30), _must_be("a positive number, at most 1e30", _number)]
 Bytes = Annotated[float, "SIZE", Field(ge=1), _must_be("a size such as 20GiB", read_size)]
 Threshold = Annotated[
@@ -89,7 +91,8 @@ class Options(BaseModel, frozen=True, defer_build=True):
     sinks: Index | None = _option(PATTERNED, "first tokens that every head also sees (default: 4)")
     full: Share | None = _option(PATTERNED, "share of KV heads to keep full (default: 0.25 for convert, calibrate)")
     kv_budget: Size | None = _option(PATTERNED, "instead of --full: the cache at --kv-length, as 2GiB or a share")
-    kv_length: Count | None = _option(PATTERNED, "the length at which --kv-budget holds")
+    keep: Kept | None = _option(("convert",), "instead of --full: find the smallest cache that keeps this share")
+    kv_length: Count | None = _option(PATTERNED, "the length at which --kv-budget or --keep holds")
     kv_dtype: KvDtype | None = _option(
         PATTERNED, "round the full heads' keys and values (default: none, or chosen with the heads by --kv-budget)"
     )
@@ -102,8 +105,8 @@ class Options(BaseModel, frozen=True, defer_build=True):
     effort: Level = _option(ALL, f"how much work to do (default: {DEFAULT_EFFORT})", DEFAULT_EFFORT)
     calibration_steps: Count | None = _option(ALL, AUTO)
     length: Count | None = _option(("inspect",), "tokens of text (default: the advertised context)")
-    card_memory: Bytes | None = _option(("inspect",), "memory of one card, as 80GiB, for the requests that vLLM holds")
-    ranks: Count | None = _option(("inspect",), "tensor-parallel ranks (default: 1)")
+    card_memory: Bytes | None = _option(SERVING, "of one card, for the requests that vLLM holds (convert: 80GiB)")
+    ranks: Count | None = _option(SERVING, "tensor-parallel ranks (default: 1)")
 
     data: Name | None = _option(
         ALL, "a file, a folder or a Hub dataset (default: own samples; Python's docs to evaluate)"
@@ -190,8 +193,10 @@ def names_for(*commands: str) -> list[str]:
 
 # These change how a job runs or ends, and none of its results.
 ONLY_MEANS = {"device", "max_memory", "gradient_checkpointing", "save_steps", "fail_under"}
+# The report is written again when these change, from the same measurements.
+ONLY_REPORT = {"threshold", "card_memory", "ranks"}
 # A folder is evaluated again when these change, and its model is kept.
-ONLY_EVALUATION = set(names_for("eval")) - set(names_for("train"))
+ONLY_EVALUATION = set(names_for("eval")) - set(names_for("train")) | ONLY_REPORT
 
 
 def refuse_unknown(names: Iterable[Any], known: Iterable[str], complaint: str) -> None:

@@ -1,6 +1,7 @@
 """A command's output folder: whose it is, and which stages are already done there."""
 
 import contextlib
+import copy
 import errno
 import itertools
 import json
@@ -122,6 +123,14 @@ class OutputFolder:
             _write_whole(self.work / "job.json", as_json(record))
             self.stored = self.record
         return self.work
+
+    def part(self, folder: Path) -> "OutputFolder":
+        """A folder inside this one, with stages and a training of its own."""
+        self.claim()
+        folder.mkdir(parents=True, exist_ok=True)
+        part = copy.copy(self)
+        part.path, part.work, part.training = folder, folder, folder / "training"
+        return part
 
     def write_once(self, name: str, data: bytes) -> None:
         """A file that is there already came from this same job, and may have been edited since."""

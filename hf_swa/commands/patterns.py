@@ -10,8 +10,9 @@ from ..hf.patching import make_pattern
 from ..hub.source import ModelSource
 from ..models.spec import ModelSpec
 from ..planning.footprint import kv_shape
-from ..spec.budget import Budget
-from ..spec.pattern import Pattern
+from ..spec.budget import Budget, read_limit
+from ..spec.candidates import Space, windows_for
+from ..spec.pattern import DEFAULT_SINKS, Pattern
 from ..spec.rounding import read_kv_dtype
 from ..spec.sizes import size
 from .options import Options
@@ -44,7 +45,7 @@ def requested_pattern(
         return pattern, None
     window = options.window or (own and own.window)
     if window is None:
-        raise InputError("give a window, as in --window 4096, or a --pattern")
+        raise InputError("give a window, as in --window 4096, or a --pattern; `convert --keep` can choose one")
     if budget and options.full_layers is not None:
         raise InputError(f"give either {budget[0]}, for calibration to choose, or full_layers")
     sinks = own.sinks if own and options.sinks is None else options.sinks
@@ -54,6 +55,42 @@ def requested_pattern(
     limits = options.full, options.kv_budget, options.kv_length, options.kv_dtype
     fitted = Budget(kv_shape(spec, config), start, options.unit, *limits)
     return fitted.start, fitted
+
+
+def search_space(options: Options, source: ModelSource) -> Space | None:
+    """What `convert` may vary, if it is given a share to keep, or a budget and no window."""
+    has_window = options.window or options.pattern or source.pattern
+    if options.keep is None and (options.kv_budget is None or has_window):
+        return None
+    goal = "kv_budget" if options.keep is None else "keep"
+    others = [name for name in ("full", "kv_budget", "full_layers", "pattern") if getattr(options, name) is not None]
+    if other := next((name for name in others if name != goal), None):
+        raise InputError(f"give either {goal}, for a search to choose the full heads, or {other}")
+    if (length := options.kv_length) is None:
+        raise InputError(f"{goal} needs the length that you will serve, as in --kv-length 32768")
+    if length > source.context:
+        raise InputError(
+            f"kv_length must be within the model's context ({source.context}), since a search compares with the "
+            f"original there; got {length}"
+        )
+    kv, sinks = kv_shape(source.spec, source.config), DEFAULT_SINKS if options.sinks is None else options.sinks
+    limit = None if options.kv_budget is None else read_limit(options.kv_budget, kv.allocated(None, length))
+    measured = min(max((n for n in options.lengths or () if n <= source.context), default=length), length)
+    windows = [
+        each for each in ([options.window] if options.window else windows_for(measured)) if each + sinks < measured
+    ]
+    if not windows:
+        raise InputError(f"window + sinks must be under the {measured} tokens at which the search measures")
+    space = Space(kv, length, windows, sinks, options.kv_dtype, options.unit, limit)
+    if not (useful := list(filter(space.is_useful, windows))):
+        least = space.candidate(Pattern(windows[-1], sinks)).bytes
+        raise InputError(
+            f"a window of {windows[-1]} with {sinks} sinks takes {size(least)} at {length:,} tokens by itself, and "
+            f"the search may take {size(space.most)} of the original's {size(space.whole)}; give a smaller --window"
+            + " or a larger --kv-budget"
+            * bool(limit is not None)
+        )
+    return space._replace(windows=useful)
 
 
 def check_saves(pattern: Pattern, source: ModelSource) -> None:

@@ -15,7 +15,7 @@ MOST_BYTES, DEEPEST = 2**17, 32
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel or checkout
 # A flag that sets the full heads one way replaces a recipe's other way.
-_HEADS = ("full", "kv_budget", "full_layers")
+_HEADS = ("full", "kv_budget", "keep", "full_layers")
 
 
 class _Loader(yaml.SafeLoader):
@@ -87,7 +87,7 @@ def with_recipe(command: str, model: Any, recipe: Any, given: dict[str, Any]) ->
     replaced = [*_HEADS, "kv_length"] if {"full", "full_layers", "pattern"} & set(given) else []
     replaced += ["pattern"] if {"window", "sinks", *_HEADS} & set(given) else []
     replaced += set(Options.model_fields) - set(names_for(command))
-    replaced += _HEADS if "kv_budget" in given else []
+    replaced += _HEADS if {"kv_budget", "keep"} & set(given) else []
     replaced += ["window", "sinks"] if "pattern" in given else []
     replaced += ["column", "data_config", "data_split"] if "data" in given else []
     options = {name: value for name, value in options.items() if name not in replaced} | given

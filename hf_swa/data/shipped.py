@@ -2,6 +2,7 @@
 
 import re
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,29 @@ from .prompts import encode
 NAME = "Python's reference manual and standard library"
 TOPICS = ("execmodel", "compound", "specialnames", "types", "formatstrings", "debugger")  # long, with little overlap
 MODULES = ("argparse", "difflib", "textwrap", "calendar", "configparser", "ipaddress", "fractions", "pprint")
+SPARE_MODULES = ("tarfile", "statistics", "mailbox", "smtplib", "inspect")
 MOST_CHARACTERS = 16  # for each token, on average
 
 
+def _paragraphs(texts: Iterable[str]) -> list[str]:
+    return [" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", "\n\n".join(texts))]
+
+
 class ShippedText:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, spare: bool = False) -> None:
+        """With `spare`, other modules and the rest of the manual, for a search."""
         try:
             from pydoc_data.topics import topics
 
-            manual, folder = "\n\n".join(topics[name] for name in TOPICS), Path(sysconfig.get_path("stdlib"))
-            self.code = "\n\n".join((folder / f"{name}.py").read_text(encoding="utf-8") for name in MODULES)
+            manual, folder = _paragraphs(topics[name] for name in TOPICS), Path(sysconfig.get_path("stdlib"))
+            names = SPARE_MODULES if spare else MODULES
+            self.code = "\n\n".join((folder / f"{name}.py").read_text(encoding="utf-8") for name in names)
         except (ImportError, KeyError, OSError) as error:
             raise InputError(f"this Python lacks the text to evaluate on ({error}); give --data") from error
-        self.manual = "\n\n".join(" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", manual))
+        if spare:  # topics repeat each other
+            used = set(manual)
+            manual = [each for each in dict.fromkeys(_paragraphs(topics.values())) if each not in used]
+        self.manual = "\n\n".join(manual)
         self.tokenizer = tokenizer
 
     def prose(self) -> list[int]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 
 from .intervals import Record, sign
+from .keeping import PERPLEXITY, PROMPTS, name_of
 from .results import Results, average, beyond_window, change, lengths_of, paired, select, sides
 from .rivals import Standing
 from .summary import labels, missing
@@ -118,8 +119,8 @@ class Point(NamedTuple):
     margin: float | None = None
 
 
-def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int) -> bytes:
-    """A panel for each measure, under its title. A line joins the original and its rivals."""
+def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int, bar: float | None = None) -> bytes:
+    """A panel for each measure, under its title. A line joins the original and its rivals, and one marks `bar`."""
     figure = Figure(figsize=(9.4, 3.6), layout="constrained")
     marks = {"original": itertools.cycle("o"), "rival": itertools.cycle("s^")}
     colours = itertools.cycle(["#1d3f8f", "#f57c00", "#2e7d32", "#c2185b", "#00838f", "#6a1b9a"])
@@ -135,6 +136,8 @@ def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int) ->
                 look = (next(marks[kind]), "#5f6b78") if is_plain else ("D", next(colours))
                 styles[name] = {"marker": look[0], "color": look[1], "zorder": 3 + (not is_plain)}
             handles[name] = axes.errorbar(share, value, margin, linestyle="", elinewidth=1, **styles[name])[0]
+        if bar:
+            axes.axhline(bar, color="#c62828", linestyle="--", linewidth=1)
         axes.set_title(title, fontsize=10, loc="left", parse_math=False)
         axes.set_xlabel(f"KV cache at {length:,} tokens", fontsize=9)
         if axes.get_ylim()[1] > 1.03 and max(point.value for point in points) <= 1:
@@ -144,7 +147,9 @@ def quality_against_bytes(panels: Mapping[str, Sequence[Point]], length: int) ->
         axes.grid(alpha=0.3)
     row[0].set_xlim(left=0)
     names = [name or "other candidates" for name in handles]
-    for text in figure.legend(handles.values(), names, loc="outside lower center", ncols=4, frameon=False).get_texts():
+    across = 4 if max(map(len, names)) < 24 else 2
+    legend = figure.legend(handles.values(), names, loc="outside lower center", ncols=across, frameon=False)
+    for text in legend.get_texts():
         text.set_parse_math(False)
     return _png(figure)
 
@@ -166,6 +171,23 @@ def rival_picture(every: Sequence[Standing]) -> bytes:
         if any(values)
     }
     return quality_against_bytes(panels, every[0].length)
+
+
+def search_picture(search: Record) -> bytes:
+    """Every candidate on the search's own data. The plain caches, the finalists and those confirmed have names."""
+    confirmed = {name_of(each) for each in search["confirmations"]}
+    titles = {PERPLEXITY: "Kept on perplexity", PROMPTS: "Kept on your prompts"}
+    panels: dict[str, list[Point]] = {}
+    for each in search["candidates"]:
+        name, share, lowest = name_of(each), each["bytes"] / search["whole_bytes"], dict[str, float]()
+        for measure, kept in each["kept"].items():
+            title = titles.get(measure, "Kept on the worst task measured")
+            lowest[title] = min(lowest.get(title, kept), kept)
+        kind = "rival" if each["plain"] and not each["trained"] else "variant"
+        shown = name if each["plain"] or each["trained"] or name in confirmed else ""
+        for title, kept in lowest.items():
+            panels.setdefault(title, [Point("original", "original", 1, 1)]).append(Point(shown, kind, share, kept))
+    return quality_against_bytes(panels, search["length"], search["keep"])
 
 
 def perplexity_curves(curves: dict[str, list[Record]]) -> bytes:

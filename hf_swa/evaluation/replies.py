@@ -58,6 +58,11 @@ def greedy(reader: Reader, prompt: Prompt, stops: Collection[int]) -> list[int]:
     return _decode(_after(reader, prompt.ids), prompt.ids[-1], prompt.room, stops)
 
 
+def likeliest(reader: Reader, prompt: list[int], reply: list[int]) -> list[int]:
+    """The model's likeliest token at each place of a reply."""
+    return torch.cat([piece.argmax(-1) for piece in _along(_after(reader, prompt), prompt[-1], reply)]).tolist()
+
+
 @torch.no_grad()
 def reference(original: Reader, prompt: Prompt, stops: Collection[int]) -> Reference:
     """Along the prompt's own reply, or else the original's greedy one.

@@ -57,13 +57,14 @@ def report_files(results: Results) -> dict[str, bytes]:
     page = environment.from_string(template).render(
         results=results,
         verdict=summary.verdict(results),
-        tables=summary.tables(results),
+        tables=summary.tables(results) | {"candidates": summary.candidate_table(results)},
         settings=results["settings"] | results["environment"],
         about=ABOUT,
         maps=maps,
         heads=heads,
         curves=curves,
         rivals=rivals,
+        search=figures.search_picture(results["search"]) if "search" in results else None,
         names=names,
         examples=_examples(results),
     )

@@ -22,6 +22,7 @@ _KEYS = {  # with the version that each came in
     **dict.fromkeys(("model", "pattern", "settings", "environment", "before", "after", "summary"), 1),
     **{"variants": 2, "by_position": 2, "rivals": 3, "prompts": 3},
 }
+_OPTIONAL = ("serving", "search")  # which only `convert` writes
 
 
 def read_results(path: str | os.PathLike[str]) -> Results:
@@ -32,7 +33,8 @@ def read_results(path: str | os.PathLike[str]) -> Results:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the results in {path}: {error}") from error
     version = data.get("format_version") if isinstance(data, dict) else None
-    formats.RESULTS.check(data, {key for key, since in _KEYS.items() if isinstance(version, int) and since <= version})
+    keys = {key for key, since in _KEYS.items() if isinstance(version, int) and since <= version}
+    formats.RESULTS.check(data, keys | {key for key in _OPTIONAL if version and key in data})
     try:
         data = _from_version_1(data) if version == 1 else data
         data = _from_version_2(data) if version in (1, 2) else data

@@ -8,6 +8,7 @@ from ..data.tasks import USER_TASKS
 from ..spec.sizes import size
 from .agreement import SHORTEST_BAND, figure, shortfall
 from .intervals import Record, sign, with_margin
+from .keeping import name_of, perplexity_kept
 from .results import (
     RULER,
     Results,
@@ -198,6 +199,34 @@ def cost_table(results: Results) -> Table:
     return Table("Cost", note, ["Measure", "Tokens", *labels(results)], rows)
 
 
+def _share_table(results: Results, title: str, note: str, candidates: list[Record]) -> Table:
+    measures = list(dict.fromkeys(name for each in candidates for name in each["kept"]))
+    rows = [
+        [
+            name_of(each),
+            f"{each['bytes'] / results['search']['whole_bytes']:.1%}",
+            *(f"{each['kept'][name]:.1%}" if name in each["kept"] else "" for name in measures),
+        ]
+        for each in candidates
+    ]
+    return Table(title, note, ["Candidate", "Cache", *measures], rows)
+
+
+def confirmation_table(results: Results) -> Table:
+    note = "The share kept on data that the search did not see, in the order tried. The last is the checkpoint."
+    return _share_table(results, "Confirmation", note, results.get("search", {}).get("confirmations", []))
+
+
+def candidate_table(results: Results) -> Table:
+    """Too long for a terminal."""
+    note = (
+        "The share kept on the search's own data. A task counts by the probability of its answers here, and your "
+        "prompts count less their expected margin. A blank was not needed to decide."
+    )
+    every = sorted(results.get("search", {}).get("candidates", []), key=lambda each: each["bytes"])
+    return _share_table(results, "Candidates", note, every)
+
+
 def tables(results: Results) -> dict[str, Table]:
     """Those that have rows."""
     made = {
@@ -208,6 +237,7 @@ def tables(results: Results) -> dict[str, Table]:
         "cost": cost_table(results),
         "rivals": rival_table(results),
         "prompts": prompt_table(results),
+        "confirmation": confirmation_table(results),
     }
     return {name: table for name, table in made.items() if table.rows}
 
@@ -220,14 +250,16 @@ def as_text(results: Results) -> str:
     return "\n\n".join([*parts, "\n".join(verdict(results))])
 
 
-def shortfalls(results: Results, least: float) -> list[str]:
-    """Why the results fail `--fail-under`. Having measured nothing is a failure too."""
+def shortfalls(results: Results, least: float, with_perplexity: bool = False) -> list[str]:
+    """Why the results fail `--fail-under`, or with the perplexity `--keep`. Having measured nothing is a failure."""
     found = [] if results["after"] else ["there is no variant to compare"]
     for index, side in enumerate(variants(results)):
         tasks = {name: task["variants"][index] for name, task in results["summary"]["tasks"].items()}
+        if with_perplexity and (kept := perplexity_kept(results["before"], side)) < least:
+            found.append(f"{side['name']} keeps {kept:.1%} on perplexity, under {least:.1%}")
         if prompts := results["summary"].get("prompts"):
             found += filter(None, [shortfall(side["name"], prompts["variants"][index], least)])
-        elif all(figures["retained"] is None for figures in tasks.values()):
+        elif not with_perplexity and all(figures["retained"] is None for figures in tasks.values()):
             found.append(f"no task could measure what {side['name']} loses")
         found += [text for name in tasks if (text := _shortfall(results, side, name, tasks[name], least))]
         for task in results["before"]["tasks"]:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..data.tally import counted
+from ..spec.sizes import size
 from .agreement import figure
 from .intervals import Record, sign, with_margin
+from .keeping import outcome
 from .results import (
     OWN_SAMPLES,
     Metric,
@@ -46,7 +48,7 @@ class Cell(NamedTuple):
 
 
 def verdict(results: Results) -> list[str]:
-    tasks, lines = results["summary"]["tasks"], []
+    tasks, lines = results["summary"]["tasks"], list(outcome(results))
     if not results["after"] and (able := {name: task for name, task in tasks.items() if task["able"]}):
         reach = ", ".join(f"{effective(task, task['before'])} for {name}" for name, task in able.items())
         lines.append(f"Effective context in tokens: {reach}. {contexts(results)}".strip())
@@ -66,7 +68,7 @@ def verdict(results: Results) -> list[str]:
         ]
         text = [part for part in parts if part]
         lines += text if len(variants(results)) == 1 else [f"{side['name']}: {' '.join(text)}"]
-    return lines + list(_caveats(results))
+    return [*lines, *_serving(results), *_caveats(results)]
 
 
 def _prompts(results: Results, index: int) -> str:
@@ -206,6 +208,21 @@ def _shrinking(tasks: Record, index: int) -> str:
             doubt = "" if is_clear else ", within noise"
             less.append(f"{name} ({effective(task, task['before'])} to {effective(task, after)}{doubt})")
     return f"The effective context shrinks for {', '.join(less)}." if less else ""
+
+
+def _count(requests: float) -> str:
+    return f"{requests:,.{int(requests < 100)}f}"
+
+
+def _serving(results: Results) -> Iterator[str]:
+    if serving := results.get("serving"):
+        rivals = zip(results["rivals"], serving["rivals"], strict=True)
+        others = "".join(f", {_count(count)} with a plain {rival['name']}" for rival, count in rivals)
+        yield (
+            f"On {serving['ranks']} x {size(serving['card_bytes'])}, vLLM has room for {_count(serving['after'])} "
+            f"requests of {serving['length']:,} tokens at once, against {_count(serving['before'])} for the "
+            f"original{others}."
+        )
 
 
 def _caveats(results: Results) -> Iterator[str]:

@@ -38,7 +38,7 @@ def _fields(data: dict[str, Any], text: tuple[str, ...]) -> dict[str, Any]:
 
 
 def safe_results(results: Results) -> Results:
-    """Without the user's own texts, anything about their prompts, or the names of local files and folders."""
+    """Without the user's own texts, anything about their prompts, a search's record, or local files' names."""
     model, names = results["model"], dict[str, str]()
 
     def rename(name: str) -> str:
@@ -61,4 +61,5 @@ def safe_results(results: Results) -> Results:
         "prompts": None,
         "by_position": {rename(name): _measurements(points) for name, points in results["by_position"].items()},
     }
+    safe |= {"serving": _measurements(results["serving"])} if "serving" in results else {}
     return safe | {"summary": summarize(safe)}

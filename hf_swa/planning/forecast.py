@@ -34,13 +34,16 @@ def forecast(work: Workload, fit: MemoryPlan, model: Footprint, device: torch.de
         step = (3.2 + (fit.calibration != "keep")) * passing(length, min(length, 256))
         seconds = RECITALS * passing(length, 0) + steps * step
         stages.append((f"Calibrate for {steps} steps of {length:,} tokens", seconds))
+    if work.screening:
+        stages.append(("Screen the candidates", sum(count * passing(n, n // 4) for n, count in work.screening)))
     if work.steps:
         length, passes = (
             work.train_length,
             2.2 + work.distills + {"keep": 0, "recompute": 1, "offload": 2}[fit.training],
         )
         step = work.accumulation * passes * passing(length, min(length, 300) if work.distills else length)
-        stages.append((f"Train for {work.steps} steps of {length:,} tokens", work.steps * step))
+        times = f", up to {work.finalists} times" * (work.finalists > 1)
+        stages.append((f"Train for {work.steps} steps of {length:,} tokens{times}", work.finalists * work.steps * step))
     if work.sides:
         longest, sides = max(work.lengths), len(work.sides)
         grid = (work.readings + 2) * sum(passing(length, 0) for length in work.lengths)  # 2 to measure the cost

@@ -19,6 +19,9 @@ class Workload:
     calibration_steps: int = 0
     calibration_length: int = 0
 
+    screening: tuple[tuple[int, float], ...] = ()  # a search's readings, as (length, how many)
+    finalists: int = 1  # the most patterns that are trained
+
     steps: int = 0
     train_length: int = 0
     accumulation: int = 1

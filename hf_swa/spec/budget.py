@@ -63,6 +63,15 @@ class Scores:
         return scores
 
 
+def read_limit(budget: Any, whole: int) -> float:
+    """The bytes of a `kv_budget`, where the unpatched cache takes `whole`."""
+    if (limit := read_size(budget)) is None:
+        if not re.fullmatch(r"\d*\.?\d+", str(budget).strip()) or float(budget) > 1:
+            raise InputError(f"kv_budget must be a size such as 2GiB, or a share such as 0.3, got {budget!r}")
+        limit = float(budget) * whole
+    return limit
+
+
 class Choice(NamedTuple):
     """KV heads that stay full or become windowed together."""
 
@@ -105,20 +114,13 @@ class Budget:
             self.count = min(int(full * len(every) + 1e-9), len(self.choices))
             return
         self.length = whole_number("kv_length", kv_length, 1)
-        self.limit = self._read_limit(kv_budget)
+        self.limit = read_limit(kv_budget, kv.allocated(None, self.length))
         self._fit(self.start.kv_dtype if kv_dtype or start.kv_dtype else self._best_dtype())
         if self.count < 0:
             least = self._cost(self.free)
             raise InputError(
                 f"kv_budget is {self.limit:,.0f} bytes, and the window alone takes {least:,} at that length"
             )
-
-    def _read_limit(self, budget: Any) -> float:
-        if (limit := read_size(budget)) is None:
-            if not re.fullmatch(r"\d*\.?\d+", str(budget).strip()) or float(budget) > 1:
-                raise InputError(f"kv_budget must be a size such as 2GiB, or a share such as 0.3, got {budget!r}")
-            limit = float(budget) * self.kv.allocated(None, self.length)
-        return limit
 
     def _fit(self, kv_dtype: str | None) -> int:
         """Take this format, and count the choices that fit in any order. Negative if nothing does."""
@@ -154,8 +156,16 @@ class Budget:
             return self._cost([*self.free, min(paid, key=self._price)]) <= self.limit
         return 0 < self.count < len(self.choices)
 
+    def _ranking(self, scores: Scores | None) -> list[Choice]:
+        return sorted(self.choices, key=lambda each: -scores.values[each.layer][each.heads[0]] if scores else 0)
+
+    def ladder(self, scores: Scores | None) -> list[Pattern]:
+        """With ever more of the ranking full, from none to all."""
+        order = self._ranking(scores)
+        return [self._pattern(order[:count]) for count in range(len(order) + 1)]
+
     def choose(self, scores: Scores | None) -> Pattern:
-        order = sorted(self.choices, key=lambda each: -scores.values[each.layer][each.heads[0]] if scores else 0)
+        order = self._ranking(scores)
         order.sort(key=lambda each: each not in self.free)
         chosen = order[: self.count]
         if self.limit and len(set(map(self._price, order))) > 1:  # what the cheaper ones left over goes to the next
