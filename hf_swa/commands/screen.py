@@ -34,7 +34,7 @@ from .eval_spec import EvalSpec
 from .job import Job
 
 SEGMENTS = 2  # of the longest length, for the perplexity
-PROBES = 25, 6  # about how many candidates get the costliest measure, and how many get all
+PROBES = 40, 6  # about how many candidates get the costliest measure, and how many get all
 
 
 def key_of(pattern: Pattern) -> str:
@@ -94,7 +94,7 @@ class Screen:
         tasks = [spec.spot_samples * (TASKS | USER_TASKS)[task].passes for task in spec.tasks + spec.spot_checks]
         prompts = sum(prompt.most_tokens for prompt in self.prompts) / spec.longest
         costs = [SEGMENTS, prompts, *tasks]
-        return ((spec.longest, some * max(costs[:2]) + every * sum(costs)),)
+        return ((spec.longest, some * max(costs) + every * sum(costs)),)
 
     @functools.cached_property
     def original(self) -> dict[str, Any]:

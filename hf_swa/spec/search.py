@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from .candidates import Candidate, Ladder
@@ -121,23 +122,36 @@ class Search:
         """A ladder whose largest useful rung fails is left after one measurement."""
         best = None
         for ladder in self.ladders:
-            failed = max((each.bytes for each in ladder if self._has_failed(each, estimate, least)), default=0)
-            rungs = [each for each in ladder if max(above, failed) < each.bytes <= below]
-            if found := self._climb(rungs, estimate, least):
+            if found := self._climb([each for each in ladder if above < each.bytes], estimate, least, below):
                 best, below = found, found.bytes - 1
         return best
 
-    def _climb(self, rungs: Ladder, estimate: Kept, least: float) -> Candidate | None:
-        """Bisects on one measure, and takes the others only where that one holds."""
-        while rungs and estimate(rungs[-1], measure := self.measures[0]) >= least:
-            at = bisect.bisect_left(rungs, True, hi=len(rungs) - 1, key=lambda x: estimate(x, measure) >= least)
+    def _climb(self, rungs: Ladder, estimate: Kept, least: float, below: float) -> Candidate | None:
+        """Bisects on one measure, and takes the others only where that one holds.
+
+        Windowed heads are exact, so the middle of a ladder may hold where its plain rounded cache does not.
+        """
+
+        def holds(candidate: Candidate, measure: str) -> bool:
+            return estimate(candidate, measure) >= least
+
+        for measure in self.measures:  # a failure rules out the rungs under it, unless one of those has held
+            seen = [each for each in rungs if measure in self.known.get(each, ()) and not each.is_plain]
+            held = min((each.bytes for each in seen if holds(each, measure)), default=math.inf)
+            failed = max((each.bytes for each in seen if each.bytes < held), default=0)
+            rungs = [each for each in rungs if each.bytes > failed]
+        rungs = [each for each in rungs if each.bytes <= below]
+        while rungs:
+            measure, last = self.measures[0], len(rungs) - 1
+            seen_at = [index for index, each in enumerate(rungs) if measure in self.known.get(each, ())]
+            ends = [*seen_at, last, *[last // 2] * rungs[last].is_plain]
+            if (end := next((index for index in ends if holds(rungs[index], measure)), None)) is None:
+                return None
+            at = bisect.bisect_left(rungs, True, hi=end, key=partial(holds, measure=measure))
             if self.failing(rungs[at], estimate, least) is None:
                 return rungs[at]
             rungs = rungs[at + 1 :]
         return None
-
-    def _has_failed(self, candidate: Candidate, estimate: Kept, least: float) -> bool:
-        return any(estimate(candidate, measure) < least for measure in self.known.get(candidate, ()))
 
     def failing(self, candidate: Candidate, estimate: Kept, least: float) -> str | None:
         found = next((measure for measure in self.measures if estimate(candidate, measure) < least), None)

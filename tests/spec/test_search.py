@@ -88,6 +88,14 @@ def test_finalists_correct_a_wrong_guess_of_what_training_recovers(law, keep, le
     assert proposals[0].bytes <= WORTH**2 * min(each.bytes for each in sweep if lowest(kept, each) >= keep**AIM)
 
 
+def test_a_plain_cache_that_fails_does_not_rule_out_the_hybrids_under_it():
+    def kept(candidate, measure):
+        return 0.99 if 8 <= candidate.pattern.num_full_heads <= 24 else 0.5
+
+    found = next(search(kept, 0).smallest(0.9))
+    assert found.bytes == min(each.bytes for each in EVERY if kept(each, "") > 0.9)
+
+
 def test_if_nothing_passes_only_the_nearest_is_proposed():
     kept, ladders = quality([(1, 0.5, 2, 0.1)] * 3), SPACE._replace(kv_dtype="int4").ladders(SCORES)
     (nearest,) = search(kept, FINALISTS, ladders=ladders).smallest(0.99)
