@@ -1,124 +1,126 @@
-"""Run `hf-swa eval` on a converted checkpoint and three baselines, and draw docs/quality.md from the results."""
+"""Run `hf-swa eval` on some variants of a model and on its rivals, and write one table of docs/quality.md."""
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 import hf_swa
-from hf_swa.evaluation.results import (
-    Results,
-    beyond_window,
-    change,
-    interval,
-    longest,
-    paired,
-    perplexity_change,
-    read_results,
-    select,
-    sides,
-)
-from hf_swa.evaluation.verdict import with_margin
+from hf_swa.evaluation.figures import Point, quality_against_bytes
+from hf_swa.evaluation.intervals import Record, with_margin
+from hf_swa.evaluation.results import Results, change, longest
+from hf_swa.evaluation.rivals import Standing, standings
 from hf_swa.hub.safe_results import safe_results
+from hf_swa.hub.source import ModelSource
+from hf_swa.planning.footprint import kv_shape
 
 from . import pages
 
-METHODS = ("Unpatched", "Window + sinks", "Chosen heads, no training", "Chosen heads + LoRA (convert)")
-TASK = "multikey"
+STATED = 8192  # the length at which bytes are compared, if the model takes it
+PICTURED = "main"
 
 
-def measure(checkpoint: Path, text: Path, base: str, out: Path, **sizes: Any) -> Results:
-    """The sides are in the order of `METHODS`."""
-    pattern = hf_swa.Pattern.read(checkpoint / "pattern.json")
-    window = {"window": pattern.window, "sinks": pattern.sinks, "stream_length": 2 * (pattern.window + pattern.sinks)}
-    variants = [pattern, checkpoint]
-    return hf_swa.evaluate(base, out=out, variants=variants, data=text, needle_tasks=TASK, **window, **sizes)
+def measure(given: argparse.Namespace, text: str) -> Results:
+    """The tasks are hidden in the prose. Of the code only the perplexity is used, so its grid is the least possible."""
+    grid = {"needle_tasks": given.needle_tasks, "samples": given.samples, "tasks": given.tasks, "limit": given.limit}
+    options = grid | {"include_path": Path(__file__).parent / "tasks" if given.tasks else None}
+    options = options if text == "prose" else {"needle_tasks": "copy", "samples": 1}
+    sizes = {"lengths": [given.length], "stream_length": min(given.length, 256)}
+    data, out = getattr(given, text), given.out / text
+    return safe_results(hf_swa.evaluate(given.model, out=out, variants=given.variants, data=data, **sizes, **options))
 
 
-def figures(results: Results) -> list[dict[str, Any]]:
-    """For each side, at the longest length, on the needles beyond the window."""
-    before, length, rows = results["before"], longest(results), []
-    for side in sides(results):
-        pairs = select(paired(before, side, TASK), length=length)
-        far = [pair for pair in pairs if beyond_window(results["after"], pair)]
-        rows.append(
-            {
-                "questions": len(far),
-                "memory": side["kv_bytes"] / before["kv_bytes"],
-                "accuracy": interval(far, lambda record: record["correct"], is_share=True),
-                "accuracy_change": change(far, "correct"),
-                "log_prob_change": change(far, "log_prob"),
-                "perplexity": side["perplexity"]["value"],
-                "perplexity_change": math.expm1(perplexity_change(before, side)["mean"]),
-            }
-        )
-    return rows
+def pattern_of(standing: Standing) -> hf_swa.Pattern | None:
+    return standing.side["pattern"] and hf_swa.Pattern.from_dict(standing.side["pattern"])
 
 
-def table(results: Results, rows: list[dict[str, Any]], made: dict[str, Any]) -> str:
-    """`made` has the settings of the conversion."""
-    pattern, settings = hf_swa.Pattern.from_dict(results["variants"][-1]["pattern"]), results["settings"]
-    heading = (
-        f"{results['model']['name']} in {settings['dtype']}, with window {pattern.window} and {pattern.sinks} sinks. "
-        f"The conversion keeps {pattern.num_full_heads} of {sum(results['after']['shape']['stored_heads'])} KV heads "
-        f"full, after {made['calibration_steps']} steps of calibration and {made['training_steps']} of training.\n"
-        f"At {longest(results):,} tokens, with {rows[0]['questions']} questions beyond the window in "
-        f"{settings['samples']} texts ({results['environment']['hardware']}):"
-    )
-    cells = [
-        [
-            method,
-            f"{row['memory']:.0%}",
-            f"{row['accuracy']['mean']:.0%}",
-            with_margin(row["accuracy_change"], "+.0f", 100) * bool(index),
-            with_margin(row["log_prob_change"], "+.2f") * bool(index),
-            f"{row['perplexity']:.2f}" + f" ({row['perplexity_change']:+.1%})" * bool(index),
-        ]
-        for index, (method, row) in enumerate(zip(METHODS, rows, strict=True))
+def label(standing: Standing, original: Standing) -> str:
+    if standing.kind != "variant" or not (pattern := pattern_of(standing)):
+        return standing.name.capitalize()
+    rounding = f" in {pattern.kv_dtype}" * bool(pattern.kv_dtype)
+    untrained = ", untrained" * (standing.side["weights"] == original.side["weights"])
+    return f"W={pattern.window}, {pattern.num_full_heads} full heads{rounding}{untrained}"
+
+
+def kept(standing: Standing, original: Standing, *tasks: str) -> Record | None:
+    """The share of the original's right answers, with the interval of the paired change."""
+    pairs = [
+        mine | {"before": theirs, "sample": (task, mine["sample"])}
+        for task in tasks
+        for mine, theirs in zip(standing.answers[task], original.answers[task], strict=True)
     ]
-    header = ["Method", "KV memory", "Accuracy", "Change in points", "Change in log P", "Perplexity"]
-    return f"{heading}\n\n{pages.markdown(header, cells)}"
+    found, whole = change(pairs, "correct"), original.accuracy(*tasks)
+    if not (found and whole and whole["mean"]):
+        return None
+    return {"mean": 1 + found["mean"] / whole["mean"], "margin": found["margin"] and found["margin"] / whole["mean"]}
 
 
-def picture(results: Results, rows: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(9.4, 2.6), layout="constrained")
-    panels = {
-        "KV memory": ([row["memory"] for row in rows], "{:.0%}"),
-        "Accuracy beyond the window": ([row["accuracy"]["mean"] for row in rows], "{:.0%}"),
-        "Perplexity": ([row["perplexity"] for row in rows], "{:.1f}"),
+def table(measured: dict[str, Results], shares: list[float], stated: int) -> str:
+    results, by_text = measured["prose"], {text: standings(each) for text, each in measured.items()}
+    original, settings = by_text["prose"][0], results["settings"]
+    tasks, harness = list(original.answers), list(original.side["tasks"])
+    rows = []
+    for index, standing in enumerate(by_text["prose"]):
+        if index:
+            cells = [with_margin(each[index].perplexity_change, "+.1f", 100) for each in by_text.values()]
+            cells += [with_margin(kept(standing, original, task), ".0f", 100) for task in tasks]
+        else:
+            cells = [f"({each[0].side['perplexity']['value']:.2f})" for each in by_text.values()]
+            cells += [
+                f"({(original.accuracy(task) or {})['mean']:.0%} of {len(original.answers[task])})" for task in tasks
+            ]
+        scores = standing.side.get("tasks")
+        cells += [f"{scores[task]['metrics']['acc']['value']:.1%}" if scores else "" for task in harness]
+        rows.append([label(standing, original), f"{shares[index]:.1%}", *cells])
+    header = [f"Bytes at {stated:,}", *(f"Perplexity on {text}, %" for text in measured)]
+    header += [f"`{task}` kept, %" for task in tasks] + [f"`{task}`" for task in harness]
+    heading = f"{results['model']['name']} in {settings['dtype']} at {longest(results):,} tokens"
+    heading += f", with {settings['samples']} texts for each task."
+    if unable := [f"`{task}`" for task in settings["needle_tasks"] if task not in tasks]:
+        heading += f" The original cannot do {', '.join(unable)}."
+    return f"{heading}\n\n{pages.markdown(['Cache', *header], rows)}"
+
+
+def picture(measured: dict[str, Results], shares: list[float], stated: int) -> bytes:
+    every = standings(measured["prose"])
+    values: dict[str, list[Any]] = {
+        f"Change in perplexity on {text}": [each.perplexity_change for each in standings(results)]
+        for text, results in measured.items()
     }
-    for axes, (title, (values, form)) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
-        axes.bar_label(axes.barh(METHODS, values, color=["#9aa5b1"] * 3 + ["#1d3f8f"]), fmt=form, padding=3)
-        axes.set(xticks=[], xlim=(0, 1.25 * max(values) or 1), ylim=(len(METHODS) - 0.5, -0.5))
-        axes.set_title(title, fontsize=10, loc="left")
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    window, name = results["pattern"]["window"], results["model"]["name"].split("/")[-1]
-    about = f"{name}, window {window}, {longest(results):,} tokens, {rows[0]['questions']} questions"
-    figure.supxlabel(about, fontsize=9)
-    return figure
+    values["Accuracy beyond the window"] = [each.accuracy() for each in every]
+    panels = {
+        title: [
+            Point(label(each, every[0]), each.kind, share, value["mean"], value["margin"])
+            for each, share, value in zip(every, shares, found, strict=True)
+        ]
+        for title, found in values.items()
+        if all(found)
+    }
+    return quality_against_bytes(panels, stated)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="the folder of an `hf-swa convert`")
-    parser.add_argument("text", type=Path, help="prose that the conversion has not seen")
+    parser.add_argument("table", help=f"its marker in the page; {PICTURED!r} also draws the picture")
+    parser.add_argument("model", help="the original")
+    parser.add_argument("variants", nargs="+", help="checkpoints or pattern files made from it")
+    parser.add_argument("--prose", type=Path, required=True, help="text that no variant has seen")
+    parser.add_argument("--code", type=Path, help="the same, for a second perplexity")
     parser.add_argument("--out", type=Path, required=True, help="for `hf-swa eval`; the same folder resumes")
-    parser.add_argument("--base", help="the model that was converted, if it is not on the Hub")
-    parser.add_argument("--length", type=int, default=1024)
-    parser.add_argument("--samples", type=int, default=24)
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--samples", type=int, default=10)
+    parser.add_argument("--needle-tasks", default="multikey,copy,key-value,many-shot")
+    parser.add_argument("--tasks", help="from eval/tasks")
+    parser.add_argument("--limit", type=int)
     given = parser.parse_args(argv)
-    made = read_results(given.checkpoint)
-    sizes = {"lengths": [given.length], "samples": given.samples}
-    results = safe_results(
-        measure(given.checkpoint, given.text, given.base or made["model"]["name"], given.out, **sizes)
-    )
-    (pages.RESULTS / "quality.json").write_text(json.dumps(results) + "\n")
-    rows = figures(results)
-    pages.fill("quality.md", "main", text := table(results, rows, made["settings"]))
-    picture(results, rows).savefig(pages.DOCS / "retrieval.png", dpi=110)
+    measured = {text: measure(given, text) for text in ("prose", "code") if getattr(given, text)}
+    (pages.RESULTS / f"quality-{given.table}.json").write_text(json.dumps(measured) + "\n")
+    source = ModelSource(given.model)
+    kv, stated = kv_shape(source.spec, source.config), min(STATED, source.context)
+    shares = [kv.allocated(pattern_of(x), stated) / kv.allocated(None, stated) for x in standings(measured["prose"])]
+    pages.fill("quality.md", given.table, text := table(measured, shares, stated))
+    if given.table == PICTURED:
+        (pages.DOCS / "quality.png").write_bytes(picture(measured, shares, stated))
     print(text)
 
 

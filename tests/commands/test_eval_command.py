@@ -250,12 +250,13 @@ def test_the_quality_page_is_drawn_from_an_evaluation(saved_model, text_file, tm
     for name in ("DOCS", "RESULTS"):
         monkeypatch.setattr(pages, name, tmp_path)
     (tmp_path / "quality.md").write_text("<!-- main -->\n<!-- end -->")
-    options = {"window": 16, "data": text_file, "calibration_steps": 1, "steps": 1, **ONE}
-    made = hf_swa.convert(saved_model(), out=tmp_path / "model", **options)
-    sizes = ["--length=96", "--samples=2", f"--base={saved_model()}", f"--out={tmp_path / 'eval'}"]
-    quality.main([str(tmp_path / "model"), str(text_file), *sizes])
+    hf_swa.train(saved_model(), out=tmp_path / "model", window=16, data=text_file, full_layers=[1], steps=1)
+    variants = [str(tmp_path / name) for name in ("model", "model/pattern.json")]
+    sizes = ["--length=96", "--samples=1", "--needle-tasks=multikey", f"--out={tmp_path / 'eval'}"]
+    quality.main(["main", str(saved_model()), *variants, f"--prose={text_file}", *sizes])
     rows = {line.split(" | ")[0][2:]: line for line in (tmp_path / "quality.md").read_text().splitlines()}
-    for method, side in ((quality.METHODS[0], made["before"]), (quality.METHODS[-1], made["after"])):
-        memory = side["kv_bytes"] / made["before"]["kv_bytes"]
-        assert f"{method} | {memory:.0%} |" in rows[method] and f"| {side['perplexity']['value']:.2f}" in rows[method]
-    assert (tmp_path / "retrieval.png").exists() and str(tmp_path) not in (tmp_path / "quality.json").read_text()
+    made = json.loads(stored := (tmp_path / "quality-main.json").read_text())["prose"]
+    for name, side in (("W=16, 4 full heads", made["after"]), ("W=16, 4 full heads, untrained", made["variants"][0])):
+        change = side["perplexity"]["value"] / made["before"]["perplexity"]["value"] - 1
+        assert f"% | {100 * change:+.1f} ±" in rows[name]
+    assert "4-bit cache" in rows and (tmp_path / "quality.png").exists() and str(tmp_path) not in stored
