@@ -51,7 +51,7 @@ def test_every_head_has_a_rank_and_a_slot_with_room(seed, count, ranks):
 def test_every_slot_is_in_one_group(full, windowed):
     demands = [Demand(Rule(None), full, FULL_BLOCKS), Demand(Rule(64, 4), windowed, WINDOW_BLOCKS)]
     groups = plan_groups(demands, 4096)
-    for rule, slots, _ in demands:
+    for rule, slots, *_ in demands:
         assert sorted(n for group in groups if group.rule == rule for n in group.slots) == list(range(len(slots)))
 
 
