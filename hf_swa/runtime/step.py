@@ -46,8 +46,8 @@ class StepPlan(Plan):
         groups, nothing = spec.groups, [None] * len(spec.groups)
         new: Any = nothing
         if both is not None:
-            *new, last = apart(groups, both)
-            new.append(pack(last, kv_dtype))
+            *exact, last = apart(groups, both)
+            new = [*exact, pack(last, kv_dtype)]
         each = nothing if logits is None else [x[0] for x in apart(groups, logits[None])]
         parts = zip(sections(self.cache.groups, layer), apart(groups, q), new, each, strict=True)
         return together(groups, [self._attend(spec, n, q, both, scale, logits) for n, q, both, logits in parts], 2)
