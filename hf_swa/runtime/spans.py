@@ -120,7 +120,7 @@ class SpanPlan(Plan):
             if k.requires_grad or v.requires_grad:
                 cache.has_cut_gradient = True
             *pairs, (k, v) = zip(apart(groups, k), apart(groups, v), strict=True)
-            pairs.append((pack_entries(k, kv_dtype), pack_entries(v, kv_dtype)))
+            pairs = [*pairs, (pack_entries(k, kv_dtype), pack_entries(v, kv_dtype))]  # torch 2.11 traces it as a tuple
         numbered = zip(sections(cache.groups, layer), pairs, strict=True)
         return [_Section(cache.store(number, goes_on.batch, k), number, k, v) for number, (k, v) in numbered]
 
